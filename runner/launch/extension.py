@@ -12,7 +12,6 @@ from runner.evaluation.measures import scores
 from runner.launch.length_change import LengthChange
 from runner.models.base.files import hash_weights
 from runner.runs import evaluation
-from runner.runs.checkpoints import read_checkpoint
 from runner.runs.folder import RunFolder, unused_name
 from runner.runs.tracking import prepare_wandb_for_rewind
 
@@ -33,6 +32,8 @@ def apply_length_change(folder: RunFolder, change: LengthChange) -> None:
     checkpoint again. final/ stays in place until the longer run replaces it.
     """
     if change.resume_step:
+        from runner.runs.checkpoints import read_checkpoint  # imports torch
+
         read_checkpoint(folder.checkpoint(change.resume_step))  # a damaged one is refused while the run is still whole
     if change.was_finished:
         _copy_finished_run(folder, folder.earlier_run(change.old_total))
