@@ -80,6 +80,8 @@ FORMER_VALUES: dict[str, Any | Callable[[RunConfig], Any]] = {
     "compat.exact_split": True,
     # Changed with images.
     "compat.unread_images": True,
+    # Changed with the Python API's own data sets.
+    "compat.unnamed_classes": True,
 }
 MIGRATED_KEYS = frozenset(FORMER_VALUES)
 

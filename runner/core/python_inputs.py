@@ -5,6 +5,7 @@ Espalier reads them as it reads any data file or `file.py:name`. When a run star
 
     RUN/from_python/
         train_data.jsonl, eval_data.jsonl   the rows
+        train_data.classes.json, ...        the names of the classes in each `datasets.ClassLabel` column
         bytes/                              the images and other bytes that the rows hold, each named by its hash
         working_folder.txt                  where the rows' relative image paths start
         functions.pickle                    the functions and classes, each named as in functions.pickle:NAME
@@ -36,6 +37,11 @@ def is_stored_rows(path: str) -> bool:
 def is_stored_code(entry: str) -> bool:
     """True if an entry, such as one of `rl_method.rewards`, names a function or class that came from Python."""
     return not entry.endswith(".jsonl") and _REFERENCE.fullmatch(entry) is not None
+
+
+def class_names_file(rows_file: Path) -> Path:
+    """Return the file with the class names of a file of stored rows."""
+    return rows_file.with_suffix(".classes.json")
 
 
 def display_name(entry: str) -> str:
@@ -97,12 +103,13 @@ def copy_inputs(values: Any, folder: Path) -> None:
     """Copy the stored inputs that plain data names into `folder`, in place of any of the same names."""
     files = _named_files(values)
     home = folder / FOLDER
-    for source in {file.parent for file in files if file.name != FUNCTIONS_FILE}:
+    rows_files = {file for file in files if file.name != FUNCTIONS_FILE}
+    for source in {file.parent for file in rows_files}:
         for file in (source / BYTES_FOLDER).glob("*"):
             if not (home / BYTES_FOLDER / file.name).exists():
                 link_or_copy(file, home / BYTES_FOLDER / file.name)
         link_or_copy(source / WORKING_FOLDER_FILE, home / WORKING_FOLDER_FILE)
-    for file in files:
+    for file in [*map(class_names_file, rows_files), *files]:
         link_or_copy(file, home / file.name)
 
 

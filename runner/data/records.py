@@ -49,6 +49,12 @@ class Number(float):
         return number
 
 
+class ClassNumber(int):
+    """A cell of a `datasets.ClassLabel`. Transforms and rewards get its number, but it judges an answer by its name."""
+
+    name = ""  # empty for a row without a label
+
+
 @lru_cache(maxsize=1024)
 def normalize_name(column: str) -> str:
     """Return a column name in lower case, without invisible characters, and with "_" for spaces and hyphens."""

@@ -12,6 +12,7 @@ from runner.config.credentials import is_redacted_url
 from runner.core.errors import ReadError, Refusal, RowError, counted, escaped
 from runner.core.image_files import ImageError, ImageReader
 from runner.core.urls import with_escaped_login
+from runner.data.readers.class_labels import with_class_names
 from runner.data.readers.files import File
 from runner.data.readers.finding import find_files
 from runner.data.readers.hub import HubSplit
@@ -154,6 +155,8 @@ class SourceFiles:
         """Yield the rows of a part that the slice and `max_rows` select, after the first `skip` of those."""
         start, stop = self._row_ranges[index]
         records = self.parts[index].records(self.spec.text, self._known_columns, tally, start + skip)
+        if self.spec.reads_class_names:
+            records = with_class_names(records, self.parts[index].class_names)
         names_images = self.spec.reads_images and is_metadata_file(self.parts[index].name)
         for line, row in islice(records, start + skip, stop):
             if names_images and not isinstance(row, RowError):

@@ -97,6 +97,8 @@ class Source(SourceFiles):
             settings.append(("literal_chats", True))
         if not spec.reads_images and not spec.streaming:
             settings.append(("unread_images", True))
+        if not spec.reads_class_names and not spec.streaming:
+            settings.append(("unnamed_classes", True))
         if spec.ignores_media and not spec.streaming:
             settings.append(("ignores_media", True))
         if spec.text.guess_encoding and not spec.streaming:

@@ -24,6 +24,7 @@ from runner.data.records import (
     TOO_LARGE,
     TOO_MANY_BYTES,
     TOO_MANY_VALUES,
+    ClassNumber,
     Number,
 )
 
@@ -32,7 +33,7 @@ MAX_ROWS = 100_000
 MAX_TOTAL_SIZE = 64 * 2**20  # characters, with each other value counted as one
 
 # What a reader may put into a cell beside text, lists and objects. A worker can be sent all of them.
-_JSON_SCALARS = (bool, int, float, Number)
+_JSON_SCALARS = (bool, int, float, Number, ClassNumber)
 _ARROW_SCALARS = (decimal.Decimal, uuid.UUID, datetime.date, datetime.time, datetime.timedelta)
 
 

@@ -67,6 +67,7 @@ class SourceSpec:
     reads_providers: bool = True  # False only in stored runs: see `CompatConfig.literal_chats`
     reads_feedback: bool = True  # False only in stored runs: see `CompatConfig.unread_feedback`
     reads_images: bool = True  # False only in stored runs: see `CompatConfig.unread_images`
+    reads_class_names: bool = True  # False only in stored runs: see `CompatConfig.unnamed_classes`
     ignores_media: bool = False  # True only in runs of the first release, in which no column made a row malformed
 
     # Where downloaded and embedded images are copied to. None: the default cache.

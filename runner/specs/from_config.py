@@ -284,6 +284,7 @@ def source_spec(
         reads_providers=not compat.literal_chats,
         reads_feedback=not compat.unread_feedback,
         reads_images=not compat.unread_images,
+        reads_class_names=not compat.unnamed_classes,
         cache_dir=cache_dir,
     )
 

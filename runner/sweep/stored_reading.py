@@ -11,6 +11,7 @@ from runner.check.paths import resolve_paths
 from runner.config.composition.compose import compose
 from runner.config.migrations import FORMER_VALUES
 from runner.config.schema import RunConfig
+from runner.config.sections.compat import DATA_KEYS
 from runner.config.storage import training_keys
 from runner.core.errors import Refusal
 from runner.core.overrides import hydra_value
@@ -22,8 +23,7 @@ log = logging.getLogger(__name__)
 
 READING_KEYS = (
     *(key for key in FORMER_VALUES if key.startswith("data.")),
-    *("compat.guess_encoding", "compat.unread_feedback", "compat.literal_chats", "compat.exact_split"),
-    "compat.unread_images",
+    *(f"compat.{name}" for name in DATA_KEYS),
 )
 
 

@@ -20,7 +20,12 @@ from runner.runs.opening import open_model
 from tests.released.stored import FIXTURES
 
 FOR_DATA = CompatConfig(
-    guess_encoding=True, unread_feedback=True, literal_chats=True, exact_split=True, unread_images=True
+    guess_encoding=True,
+    unread_feedback=True,
+    literal_chats=True,
+    exact_split=True,
+    unread_images=True,
+    unnamed_classes=True,
 )
 ALL_ON = replace(FOR_DATA, unchecked_start=True, verbatim_rewards=True)
 ONLINE = {"rl_method": {"name": "grpo", "rewards": ["length:3"]}, "init_from": "/runs/earlier"}

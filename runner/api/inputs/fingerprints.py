@@ -9,6 +9,7 @@ import copyreg
 import dis
 import functools
 import inspect
+import json
 import sys
 import typing
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
@@ -18,7 +19,7 @@ from typing import Any
 
 import xxhash
 
-from runner.api.inputs.pickling import is_importable, is_pickled_by_name, module_file, special_reduction
+from runner.api.inputs.pickling import is_importable, is_instance, is_pickled_by_name, module_file, special_reduction
 from runner.core.hashing import digest
 
 CODE = ""  # among an object's parts, the name of all that is not one of its variables
@@ -88,6 +89,15 @@ def _is_derived_attribute(name: str) -> bool:
     if name.startswith("__pydantic_"):
         return name != "__pydantic_fields__"
     return name in _IGNORED_CLASS_ATTRIBUTES
+
+
+def _lasting_tokenizer_state(tokenizer: Any) -> dict[str, Any]:
+    """Return the attributes of a transformers tokenizer, without what its last call has left in them."""
+    state = {name: item for name, item in vars(tokenizer).items() if name != "deprecation_warnings"}
+    for name, item in state.items():
+        if is_instance(item, "tokenizers", "Tokenizer"):
+            state[name] = json.dumps(json.loads(item.to_str()) | {"padding": None, "truncation": None})
+    return state
 
 
 class Fingerprint:
@@ -225,6 +235,8 @@ class Fingerprint:
             return [kind, self._hash(value.func)]
         if isinstance(value, typing.TypeVar):
             return repr(value)
+        if is_instance(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
+            return [kind, self._hash(_lasting_tokenizer_state(value))]
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
             # Its pickle holds the address of its memory.

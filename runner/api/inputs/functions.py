@@ -11,20 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from runner.api.inputs.fingerprints import CODE, Fingerprint, variables
+from runner.api.inputs.own_changes import earlier_pickle, remember_own_changes, remember_pickle, without_own_changes
 from runner.api.inputs.pickling import import_folder, module_file, pickled
 from runner.core.errors import Refusal, excerpt
 from runner.core.hashing import digest
 from runner.core.stored_code import Header, using_callers_objects, write_stored_code
 from runner.core.user_code import is_users_file, module_files
 
-# A function may change its own variables, as one with a counter or a cache does. That must not count as an edit when
-# the same process passes it again. So these two remember what it was before the changes.
-# The digest that a variable had before a call, by its name and its digest afterwards.
-_digests_before: dict[tuple[str, str], str] = {}
-# The pickles of the last few calls that changed a variable, by the digest of all their digests. A function may since
-# have put something into a variable that cannot be pickled, such as a client.
-_pickles_before: dict[str, bytes] = {}
-_REMEMBERED_PICKLES = 8
+_FILE_FIX = 'You can also put the code into a file, and pass the string "FILE.py:NAME".'
 
 
 @dataclass(frozen=True)
@@ -87,10 +81,10 @@ class Functions:
             return
         objects = {name: named.value for name, named in self._named.items()}
         fingerprints = {name: self._fingerprint(name) for name in objects}
-        original_parts = {name: _without_own_changes(found.parts) for name, found in fingerprints.items()}
+        original_parts = {name: without_own_changes(objects[name], fingerprints[name].parts) for name in objects}
         header = self._header(fingerprints, original_parts)
         key = digest([header.digests, header.tool_schemas])
-        content = _pickles_before.get(key) or self._pickle(objects, fingerprints)
+        content = earlier_pickle(key) or self._pickle(objects, fingerprints)
         write_stored_code(self._file, header, content)
         try:
             with using_callers_objects(header, objects):
@@ -99,10 +93,8 @@ class Functions:
             for name, before in original_parts.items():
                 after = self._fingerprint(name).parts
                 if after != before:
-                    _remember_own_changes(before, after)
-                    _pickles_before[key] = content
-            if len(_pickles_before) > _REMEMBERED_PICKLES:
-                del _pickles_before[next(iter(_pickles_before))]
+                    remember_own_changes(objects[name], before, after)
+                    remember_pickle(key, content)
 
     def _fingerprint(self, name: str) -> Fingerprint:
         """Return the fingerprint of the object with this name, as it is now."""
@@ -153,9 +145,6 @@ class Functions:
             ) from error
 
 
-_FILE_FIX = 'You can also put the code into a file, and pass the string "FILE.py:NAME".'
-
-
 def _first_unpicklable(values: Mapping[str, Any], modules_by_value: set[str]) -> str | None:
     """Return the name of the first value that cannot be pickled, or None if all can."""
     for name, value in values.items():
@@ -164,19 +153,6 @@ def _first_unpicklable(values: Mapping[str, Any], modules_by_value: set[str]) ->
         except Exception:
             return name
     return None
-
-
-def _without_own_changes(parts: dict[str, str]) -> dict[str, str]:
-    """Return an object's digests as they were before it changed its own variables in earlier calls."""
-    earlier = {name: _digests_before.get((name, value), value) for name, value in parts.items()}
-    return {name: value for name, value in earlier.items() if value}
-
-
-def _remember_own_changes(before: dict[str, str], after: dict[str, str]) -> None:
-    """Record the digests that an object's parts had before a call. A variable that it has created had none."""
-    for name, value in after.items():
-        if before.get(name) != value:
-            _digests_before[name, value] = before.get(name, "")
 
 
 def _check_kind(value: Any, role: str) -> None:

@@ -27,6 +27,11 @@ _CACHED_FUNCTION: type = type(functools.cache(len))
 _CLASS_TRACKING_ID = re.compile(r"[0-9a-f]{32}")
 
 
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """True if the value is of a library's class. It does not import the library, without which there can be none."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
 def module_file(module: ModuleType | None) -> Path | None:
     """Return the file of one of the user's own modules, or None for any other module."""
     file = getattr(module, "__dict__", {}).get("__file__")

@@ -1,39 +1,42 @@
 """Reads rows from what a Python caller passes as `train_data` or `eval_data`, or refuses it with the fix."""
 
 import math
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.api.inputs.pickling import is_instance
 from runner.core.errors import Refusal, RowError
+from runner.data.readers.class_labels import ClassNames, class_names_in
 
 PATH_KEYS = {"train_data": "data.path", "eval_data": "data.eval_path"}
 
 
 def rows_of(data: Any, argument: str) -> Iterable[Any]:
     """Return the rows of a `datasets.Dataset`, a DataFrame or a list, without copying them all."""
-    if _is_instance(data, "datasets", "Dataset"):
+    if is_instance(data, "datasets", "Dataset"):
         return _dataset_rows(data, argument)
-    if _is_instance(data, "pandas", "DataFrame"):
+    if is_instance(data, "pandas", "DataFrame"):
         return _frame_rows(data, argument)
     if isinstance(data, Sequence) and not isinstance(data, str | bytes):
         return data
     raise Refusal(f"{argument} is of type {type(data).__name__}. {_fix(data, argument)}")
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    """True if the value is of a library's class. It does not import the library, without which there can be none."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+def class_names_of(data: Any) -> ClassNames:
+    """Return the names of a Dataset's `ClassLabel` columns. After `with_transform`, its features describe no rows."""
+    if is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
+        return class_names_in(data.features.to_dict())
+    return {}
 
 
 def _fix(data: Any, argument: str) -> str:
     """Return what to pass in place of data that is not accepted."""
     if isinstance(data, str | Path):
         return f"Give a file or a hub data set in the config, as {PATH_KEYS[argument]}."
-    if _is_instance(data, "datasets", "DatasetDict") and data:
+    if is_instance(data, "datasets", "DatasetDict") and data:
         return f'Pass one of its splits ({", ".join(map(str, data))}), as in {argument}=data["{next(iter(data))}"].'
-    if _is_instance(data, "datasets", "IterableDataset") or _is_instance(data, "datasets", "IterableDatasetDict"):
+    if is_instance(data, "datasets", "IterableDataset") or is_instance(data, "datasets", "IterableDatasetDict"):
         return (
             "A run stores its rows, and a stream may never end. Pass list(stream.take(10_000)), or name the data set "
             f"as {PATH_KEYS[argument]} with data.streaming=true."
@@ -61,7 +64,7 @@ def _dataset_rows(dataset: Any, argument: str) -> Iterator[dict[str, Any]]:
         plain = dataset.with_format(None)
         if not form["output_all_columns"]:
             plain = plain.select_columns(form["columns"])
-        rows = _with_reversed_labels_named(undecoded_rows(plain), plain.features)
+        rows = undecoded_rows(plain)
 
     number = 1
     try:
@@ -73,21 +76,6 @@ def _dataset_rows(dataset: Any, argument: str) -> Iterator[dict[str, Any]]:
             number += 1
     except Exception as error:  # from the caller's transform, or from a column that cannot be decoded
         raise Refusal(f"{argument} cannot be read at row {number}: {type(error).__name__}: {error}") from error
-
-
-def _with_reversed_labels_named(rows: Iterable[dict[str, Any]], features: Any) -> Iterator[dict[str, Any]]:
-    """Yield the rows with names for the numbers of each `ClassLabel` whose class 0 is the good one.
-
-    `class_encode_column` sorts "desirable" before "undesirable", and a label of 0 would be read as a bad answer.
-    """
-    from runner.data.layouts.judgement import as_label
-
-    reversed_names = {}
-    for column, feature in features.items():
-        if _is_instance(feature, "datasets", "ClassLabel") and list(map(as_label, feature.names)) == [True, False]:
-            reversed_names[column] = dict(enumerate(feature.names))
-    for row in rows:
-        yield row | {column: names.get(row[column]) for column, names in reversed_names.items()}
 
 
 def _frame_rows(frame: Any, argument: str) -> Iterator[dict[str, Any]]:

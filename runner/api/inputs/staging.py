@@ -13,7 +13,7 @@ from typing import Any
 
 from runner.api.inputs.functions import Functions
 from runner.api.inputs.pickling import is_pickled_by_name
-from runner.api.inputs.rows import PATH_KEYS, rows_of
+from runner.api.inputs.rows import PATH_KEYS, class_names_of, rows_of
 from runner.config.plugins import Plugin, plugin_arguments
 from runner.config.schema import RunConfig
 from runner.config.sections.data import DataConfig, SourceConfig
@@ -44,7 +44,7 @@ class Staging:
 
         file = self._folder / f"{argument}.jsonl"
         with _refusing_write_errors():
-            write_rows(rows_of(data, argument), file)
+            write_rows(rows_of(data, argument), class_names_of(data), file)
         return str(file)
 
     def entries(self, given: Callables | None, role: str) -> list[str]:

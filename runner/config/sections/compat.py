@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 # These say how a stored run read its own files, so they do not hold for other data.
-DATA_KEYS = ("guess_encoding", "unread_feedback", "literal_chats", "exact_split", "unread_images")
+DATA_KEYS = ("guess_encoding", "unread_feedback", "literal_chats", "exact_split", "unread_images", "unnamed_classes")
 
 
 @dataclass(kw_only=True)
@@ -25,3 +25,5 @@ class CompatConfig:
     # Neither images nor the model's processor are read. So a row with an image is malformed, a column of images beside
     # raw text is ignored, and a chat template that only the processor has is not used, not even for text.
     unread_images: bool = False
+    # A `datasets.ClassLabel` judges an answer by its number, even if its names say that class 0 is the good one.
+    unnamed_classes: bool = False

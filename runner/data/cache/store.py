@@ -18,7 +18,7 @@ from runner.core.files import remove_folder
 from runner.core.hashing import digest, file_digest
 
 # Raise it whenever the same input would give other bytes.
-FORMAT_VERSION = 10
+FORMAT_VERSION = 11
 _MANIFEST = "manifest.json"
 _BLOBS = "rows.bin"
 _INDEX = "index.bin"  # for each row: the offset and size of its bytes, and then its numbers

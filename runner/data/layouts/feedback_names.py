@@ -16,6 +16,7 @@ from runner.data.layouts.judgement import (
     as_boolean,
     as_label,
     as_score,
+    class_name_or_value,
     is_unjudged,
     judgement_text,
 )
@@ -117,8 +118,11 @@ def find_feedback(samples: Mapping[str, Sequence[Any]], mapped: RoleMap, roles: 
 def find_named_label(samples: Mapping[str, Sequence[Any]], label_values: Sequence[str]) -> list[tuple[str, str]]:
     """Return ("label", name) for each column whose name suggests feedback and which holds `data.label_values`."""
     named = set(map(judgement_text, label_values))
-    fitting = [name for name in samples if roles_by_name(name) and named & set(map(judgement_text, samples[name]))]
-    return [("label", name) for name in fitting]
+    fitting = []
+    for name in filter(roles_by_name, samples):
+        if any(judgement_text(class_name_or_value(cell, label_values)) in named for cell in samples[name]):
+            fitting.append(("label", name))
+    return fitting
 
 
 def is_read_by_name(name: str) -> bool:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from runner.core.errors import RowError, excerpt
-from runner.data.records import AmbiguousValue, normalize_name
+from runner.data.records import AmbiguousValue, ClassNumber, normalize_name
 
 _BOOLEANS = {
     **dict.fromkeys(("true", "t", "1", "+1", "yes", "y"), True),
@@ -57,9 +57,22 @@ _MINUS_IN_TEXT = re.compile(r"[\s_][-\u2010-\u2015\u2212]\d")
 _NUMERAL = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
+def class_name_or_value(value: Any, values: Sequence[str] = ()) -> Any:
+    """Return the name of a `ClassLabel`'s class, and any other cell as it is.
+
+    A class gives its number if the user's `values`, such as `data.label_values`, list its number and not its name.
+    """
+    if not isinstance(value, ClassNumber):
+        return value
+    listed = set(map(judgement_text, values))
+    if str(value) in listed and judgement_text(value.name) not in listed:
+        return int(value)
+    return value.name
+
+
 def judgement_text(value: Any) -> str:
     """Return a label or a score as text that can be compared, so that "Thumbs Up" is "thumbs_up" and 1.0 is "1"."""
-    return _normalize_judgement(str(value).strip()[:_MAX_JUDGEMENT_LENGTH])
+    return _normalize_judgement(str(class_name_or_value(value)).strip()[:_MAX_JUDGEMENT_LENGTH])
 
 
 @lru_cache(maxsize=4096)
@@ -88,6 +101,7 @@ def as_label(value: Any) -> bool | None:
 
 def as_score(value: Any) -> float | None:
     """Return the finite number in a cell, or None if it holds none."""
+    value = class_name_or_value(value)
     if isinstance(value, str) and len(value) <= _MAX_JUDGEMENT_LENGTH:
         number = _parse_written_score(value)
     elif isinstance(value, bool):
@@ -115,6 +129,7 @@ def parse_label(value: Any, values: Sequence[str] = ()) -> bool | None:
     `values` says what the cell holds for each, in place of the usual words. Any other label raises RowError or,
     if it is a number, AmbiguousValue.
     """
+    value = class_name_or_value(value, values)
     if values:
         return _parse_named_label(value, values)
     label = as_label(value)
@@ -163,6 +178,7 @@ def parse_score(value: Any, role: str, label_values: Sequence[str]) -> float | N
             return None
         return float(label)
 
+    value = class_name_or_value(value)
     number = as_score(value)
     if number is None:
         if is_unjudged(value):
@@ -175,6 +191,7 @@ def parse_score(value: Any, role: str, label_values: Sequence[str]) -> float | N
 
 def parse_margin(value: Any) -> float | None:
     """Return the finite number in a cell, or None if the cell is empty. Raise RowError for anything else."""
+    value = class_name_or_value(value)
     if value is None or not str(value).strip():
         return None
     with suppress(ValueError):
@@ -198,6 +215,7 @@ def parse_winner(value: Any, columns: Sequence[str], values: Sequence[str]) -> i
     `values` says what the cell holds for each, or that its sign decides. Without them, the cell must name a column
     or the end of its name, as a bare 0 or 1 could mean either side.
     """
+    value = class_name_or_value(value, values)
     said = _normalize_winner(value)
     if not said:
         raise RowError("its winner is empty. Fill it in")

@@ -9,7 +9,7 @@ from runner.core.overrides import override
 from runner.data.layouts.answer_lists import LIST_NAME
 from runner.data.layouts.columns import RoleMap
 from runner.data.layouts.feedback_names import is_complaint, roles_of_warning_sign
-from runner.data.layouts.judgement import as_label
+from runner.data.layouts.judgement import as_label, class_name_or_value
 from runner.data.layouts.layout import ColumnLayout
 from runner.data.readers.nested import parsed
 from runner.data.records import normalize_name
@@ -89,7 +89,7 @@ def _how_to_use(signs: list[Sign], layout: ColumnLayout, mapped: RoleMap) -> str
 
 def find_signs(path: str, value: Any, depth: int = 0, *, is_one_of_several: bool = False) -> Iterator[Sign]:
     """Yield each value that looks like feedback in a cell, or in the objects and lists within it."""
-    value = parsed(value)
+    value = parsed(class_name_or_value(value))
     if not isinstance(value, list | dict):
         if roles := roles_of_warning_sign(path, value):
             yield Sign(path, value, roles, is_one_of_several)

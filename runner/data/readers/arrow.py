@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from runner.core.errors import ReadError, RowError, excerpt
 from runner.core.json_values import MAX_DEPTH, TOO_DEEP, is_too_deep
+from runner.data.readers.class_labels import ClassNames, class_names_in_schema
 from runner.data.records import (
     MAX_ROW_BYTES,
     MAX_ROW_SIZE,
@@ -19,6 +20,7 @@ from runner.data.records import (
     Record,
 )
 
+_ARROW_FILE_MARK = b"ARROW1"  # a stream has none
 _BATCH_ROWS = 256
 # A value that repeats is stored once, and unpacked for each row of a batch. So Parquet is read in small batches.
 _PARQUET_BATCH_ROWS = 32
@@ -93,11 +95,25 @@ def read_arrow(binary: IO[bytes], sample: bytes) -> Iterator[Record]:
     """Yield (row number, row or RowError) for an Arrow file or stream. `sample`, its first bytes, tells which."""
     import pyarrow.ipc
 
-    if sample.startswith(b"ARROW1"):
+    if sample.startswith(_ARROW_FILE_MARK):
         reader = pyarrow.ipc.open_file(binary)
         yield from _read_batches(reader.get_batch(index) for index in range(reader.num_record_batches))
     else:
         yield from _read_batches(pyarrow.ipc.open_stream(binary))
+
+
+def read_class_names(binary: IO[bytes], file_format: str) -> ClassNames:
+    """Return the names of the `datasets.ClassLabel` columns of a file, whose format is "parquet" or "arrow"."""
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    if file_format == "parquet":
+        return class_names_in_schema(pyarrow.parquet.read_schema(binary))
+    is_file = binary.read(len(_ARROW_FILE_MARK)) == _ARROW_FILE_MARK
+    binary.seek(0)
+    if is_file:
+        return class_names_in_schema(pyarrow.ipc.open_file(binary).schema)
+    return class_names_in_schema(pyarrow.ipc.open_stream(binary).schema)
 
 
 def _read_batches(batches: Iterable[Any]) -> Iterator[Record]:

@@ -21,7 +21,8 @@ from runner.core.decoding import as_text
 from runner.core.errors import ReadError, Refusal
 from runner.core.image_files import RemoteFolder
 from runner.core.redaction import redact_url
-from runner.data.readers.arrow import read_arrow, read_parquet
+from runner.data.readers.arrow import read_arrow, read_class_names, read_parquet
+from runner.data.readers.class_labels import ClassNames
 from runner.data.readers.decoding import SAMPLE_BYTES, choose_encoding
 from runner.data.readers.delimited import read_table
 from runner.data.readers.image_folders import StorageFolder, WebFolder
@@ -82,6 +83,13 @@ class File:
             return False
         with self._open(self._detect_compression()) as binary, zipfile.ZipFile(binary) as workbook:
             return any(name.startswith("xl/media/") for name in workbook.namelist())
+
+    def class_names(self) -> ClassNames:
+        """Return the names of the file's `datasets.ClassLabel` columns, which only Parquet and Arrow can hold."""
+        if self.format not in ("parquet", "arrow"):
+            return {}
+        with self._open(self._detect_compression()) as binary:
+            return read_class_names(binary, self.format)
 
     def identity(self, *, quick: bool) -> str:
         """Return a hash of the file's content, or a string with its ETag or the like if the file system gives one.

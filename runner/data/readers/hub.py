@@ -12,6 +12,7 @@ import xxhash
 from runner.core.errors import Refusal, RowError, RunFailed
 from runner.core.hashing import file_digest
 from runner.data.readers.arrow import clean_arrow_row
+from runner.data.readers.class_labels import ClassNames, class_names_in
 from runner.data.readers.image_folders import HubFolder
 from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, Tally
 from runner.specs.data import SourceSpec, TextSpec
@@ -59,6 +60,11 @@ class HubSplit:
     def has_pasted_pictures(self) -> bool:
         """False, since only a workbook can have them."""
         return False
+
+    def class_names(self) -> ClassNames:
+        """Return the names of the `ClassLabel` columns. A stream may not know its features."""
+        features = self._dataset.features
+        return class_names_in(features and features.to_dict())
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         """Return an iterator over the rows, with their images undecoded."""

@@ -19,8 +19,10 @@ import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
 from runner.core.errors import Refusal, RowError, excerpt
+from runner.core.hashing import digest
 from runner.core.image_values import bytes_or_address, is_pil_image
-from runner.core.python_inputs import BYTES_FOLDER, WORKING_FOLDER_FILE, display_name
+from runner.core.python_inputs import BYTES_FOLDER, WORKING_FOLDER_FILE, class_names_file, display_name
+from runner.data.readers.class_labels import ClassNames
 from runner.data.readers.files import File
 from runner.data.records import Record, Tally
 from runner.specs.data import TextSpec
@@ -28,9 +30,10 @@ from runner.specs.data import TextSpec
 _BYTES_KEY = "$bytes"
 
 
-def write_rows(rows: Iterable[Any], file: Path) -> None:
+def write_rows(rows: Iterable[Any], class_names: ClassNames, file: Path) -> None:
     """Write rows to `file` one at a time. Refuse one that is no dict or cannot be stored, and refuse having none."""
     (file.parent / WORKING_FOLDER_FILE).write_bytes(os.fsencode(Path.cwd()))
+    class_names_file(file).write_text(json.dumps(class_names))
     encoder = json.JSONEncoder(ensure_ascii=False, default=partial(_as_json, folder=file.parent / BYTES_FOLDER))
     number = 0
     # Half of a surrogate pair becomes its JSON escape, and the reader decides what to do with it.
@@ -108,6 +111,18 @@ class StoredRows(File):
         if not file.is_file():
             return file.parent
         return Path(os.fsdecode(file.read_bytes()))
+
+    def class_names(self) -> ClassNames:
+        """Return the names of the `ClassLabel` columns of the caller's `Dataset`."""
+        file = class_names_file(Path(self.path))
+        try:
+            return dict(json.loads(file.read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise Refusal(f"{self.name} needs {file}: {error}. Copy the whole run folder.") from None
+
+    def identity(self, *, quick: bool) -> str:
+        """Return a hash of the rows and of their class names."""
+        return digest([super().identity(quick=quick), self.class_names()])
 
     def records(self, spec: TextSpec, known: Collection[str], tally: Tally, skipped_rows: int = 0) -> Iterator[Record]:
         """Yield (row number, row or RowError) for each row, with its bytes in their places."""

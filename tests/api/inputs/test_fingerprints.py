@@ -13,6 +13,7 @@ from runner.api.inputs.fingerprints import Fingerprint
 from runner.api.inputs.staging import stored_entries
 from runner.core.user_code import code_digests, load_object
 from tests.api.inputs.notebook import cell
+from tests.support.tiny import make_tokenizer
 
 SOURCE = """
 import dataclasses, enum, functools, math, re
@@ -144,6 +145,32 @@ def test_a_function_that_changes_its_own_variables_is_still_the_same():
     assert digests() == digests() == first and variables["calls"] == 3
     variables.update(weight=2, client=None)
     assert [label for label, value in digests().items() if first[label] != value] == ["weight in reward"]
+
+
+def test_a_new_object_that_equals_a_changed_one_is_stored_as_it_is():
+    variables = cell(
+        "class Level:\n    def __init__(self, level): self.level = level\n    def __call__(self): self.level += 1"
+    )
+
+    def stored_level(reward):
+        with stored_entries([reward], "reward") as (entry,):
+            reward()
+            return load_object(entry, "it", is_fresh=True).level
+
+    used = variables["Level"](1)
+    assert stored_level(used) == 1
+    assert stored_level(variables["Level"](2)) == 2
+    assert stored_level(used) == 1
+
+
+def test_using_a_tokenizer_does_not_change_it_and_adding_a_token_does():
+    variables = cell("def reward(text): return tokenizer(text)")
+    tokenizer = variables["tokenizer"] = make_tokenizer()
+    before = Fingerprint(variables["reward"]).parts
+    tokenizer(["waa wab wac", "waa"], padding=True, truncation=True, max_length=2)
+    assert Fingerprint(variables["reward"]).parts == before
+    tokenizer.add_tokens(["new"])
+    assert Fingerprint(variables["reward"]).parts != before
 
 
 def test_loading_a_copy_leaves_the_callers_class_alone():

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import os
 import random
+import runpy
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -103,6 +103,7 @@ def test_functions_train_as_in_a_file_and_leave_the_process_alone(tiny, from_fil
     assert holders == ["functions.pickle"]
 
 
+@pytest.mark.full
 def test_a_run_resumes_with_the_same_functions_only(tiny, from_files, tmp_path, capsys):
     config = config_without_data(tiny, *GRPO, "data.eval_fraction=0.3", f"output_dir={tmp_path / 'a'}")
     config.train.pause_at = 1
@@ -127,6 +128,7 @@ def test_a_run_resumes_with_the_same_functions_only(tiny, from_files, tmp_path, 
     assert "letters and digits" in page and "different rewards" not in page
 
 
+@pytest.mark.full
 def test_a_stored_function_is_loaded_only_with_trust(tiny, tmp_path):
     mark = tmp_path / "loaded"
     source = (
@@ -248,17 +250,18 @@ def test_a_notebooks_plugin_method_and_transform_train(tiny):
 
 
 @pytest.mark.full
-def test_a_script_without_a_main_guard_trains_on_two_processes(tiny, from_files, tmp_path):
+def test_a_script_without_a_main_guard_trains_on_two_processes(tiny, from_files, tmp_path, monkeypatch):
     overrides = tiny.overrides(
         *GRPO, "data.eval_fraction=0.3", "hardware.processes=2", f"output_dir={tmp_path / 'run'}"
     )
     overrides = [text for text in overrides if not text.startswith("data.path")]
     (tmp_path / "script.py").write_text(
-        f"{SOURCE}\nimport runner\nprint('STARTED', file=open('starts.txt', 'a'), flush=True)\n"
+        f"{SOURCE}\nimport runner\nwith open('starts.txt', 'a') as file: print('STARTED', file=file)\n"
         f"runner.run(runner.compose({overrides}), train_data={PROMPTS}, rewards=[{', '.join(NAMES)}, 'length:3'])"
     )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env=environment, check=True)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path("script.py", run_name="__main__")  # as `python script.py` does, without importing torch again
     assert (tmp_path / "starts.txt").read_text() == "STARTED\n"
     for name, values in weights({"output_dir": tmp_path / "run"}).items():
         np.testing.assert_allclose(values, weights(from_files)[name], atol=1e-4)

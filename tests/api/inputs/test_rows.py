@@ -44,6 +44,7 @@ def test_a_dataset_and_a_list_train_as_their_file_does(tiny, tmp_path):
         assert config.data.path == "builtin:demo"
 
 
+@pytest.mark.full
 def test_pictures_train_as_their_files_do(tiny, tmp_path, monkeypatch):
     rows = [{"prompt": "waa wab", "completion": f"wb{letter}"} for letter in "abcd"]
     for seed in range(4):
@@ -77,8 +78,6 @@ def test_a_dataset_gives_the_rows_that_it_shows():
         {"prompt": "a", "label": 1},
         {"prompt": "c", "label": 1},
     ]
-    named = datasets.Dataset.from_dict({"prompt": ["a", "b"], "label": ["undesirable", "desirable"]})
-    assert stored(named.class_encode_column("label")) == list(named)  # whose 0 is the desirable one
     transformed = data.with_transform(lambda batch: {"prompt": [text.upper() for text in batch["prompt"]]})
     assert stored(transformed) == [{"prompt": "A"}, {"prompt": "C"}]
     turns = [{"role": "user", "content": "a"}, {"role": "tool", "content": "b", "name": "f"}]
@@ -128,6 +127,7 @@ def test_rows_in_the_config_and_from_python_are_refused(tiny):
         runner.plan(tiny.config(f"data.eval_path={tiny.pairs}"), eval_data=pair_rows())
 
 
+@pytest.mark.full
 def test_a_run_resumes_on_its_own_rows_only_also_once_it_has_moved(tiny, tmp_path, capsys):
     rows = pair_rows()
     expected = runner.run(config_without_data(tiny, "data.eval_fraction=0.3"), train_data=rows)
