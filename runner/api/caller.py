@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from runner.config.credentials import VARIABLE_PREFIX
+from runner.core.console import IN_NOTEBOOK
 from runner.core.environment import set_variables
 
 
@@ -21,6 +22,9 @@ def restoring_process() -> Iterator[None]:
     """Restore the environment, the random generators and the logging settings after the block."""
     with ExitStack() as stack:
         stack.callback(_restore_environment, dict(os.environ))
+        if IN_NOTEBOOK:
+            # A kernel sets this, and workers would then draw progress bars, which a notebook cannot redraw.
+            set_variables({"FORCE_COLOR": None})
         stack.callback(random.setstate, random.getstate())
         stack.callback(logging.captureWarnings, warnings.showwarning.__module__ == "logging")
         for name in ("runner", "torch.utils._pytree"):

@@ -1,6 +1,7 @@
 """Rewards, tools and plugins that a notebook defines train, resume and are opened as those in files are."""
 
 import asyncio
+import io
 import logging
 import os
 import random
@@ -13,8 +14,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from rich.console import Console
 
 import runner
+from runner.api import caller
 from runner.api.inputs.staging import staging, stored_entries
 from runner.core.user_code import load_object
 from runner.evaluation.options import ScoringOptions, Task
@@ -147,6 +150,14 @@ def test_a_stored_function_is_loaded_only_with_trust(tiny, tmp_path):
     assert not mark.exists()
     runner.compare(folder, trust_code=True)
     assert mark.exists()
+
+
+def test_a_notebooks_workers_are_not_told_that_they_have_a_terminal(monkeypatch):
+    monkeypatch.setattr(caller, "IN_NOTEBOOK", True)
+    monkeypatch.setenv("FORCE_COLOR", "1")  # as ipykernel does
+    with caller.restoring_process():
+        assert not Console(file=io.StringIO()).is_terminal
+    assert Console(file=io.StringIO()).is_terminal
 
 
 def test_rewards_that_would_be_ignored_are_refused(tiny):
