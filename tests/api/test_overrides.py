@@ -11,7 +11,7 @@ from hydra.version import getbase
 import runner
 from runner.api.overrides import read_overrides
 from runner.config.storage import to_display_yaml
-from runner.sweep.run import list_jobs
+from runner.sweep.grid import expand
 from tests.support.commands import command
 
 
@@ -35,7 +35,7 @@ def test_a_dict_keeps_its_text_and_in_a_sweep_its_lists_are_axes():
     assert (config.rl_method.rewards, config.data.system) == (["a.py:f", "b"], text)
 
     axes = {"rl_method": "grpo", "rl_method.rewards": [["a", "b"]], "train.lr": (1e-5, 0.1), "train.seed": range(2)}
-    configs = [runner.compose(words) for _, words in list_jobs(read_overrides(axes, "train", sweeps=True))]
+    configs = [runner.compose(words) for words in expand(read_overrides(axes, "train", sweeps=True)).combinations()]
     assert [(each.train.lr, each.train.seed) for each in configs] == [(1e-5, 0), (1e-5, 1), (0.1, 0), (0.1, 1)]
     assert all(each.rl_method.rewards == ["a", "b"] for each in configs)
 

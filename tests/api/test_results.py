@@ -28,7 +28,7 @@ def assert_agrees_with_summary(result):
     assert sorted(row["run"] for row in rows) == sorted(stored.index)
     for row in rows:
         expected = {key: None if pd.isna(value) else value for key, value in stored.loc[row["run"]].items()}
-        assert {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-12)
+        assert {key: row[key] for key in expected} == expected
         assert row.keys() == rows[0].keys()
         assert {type(value) for value in row.values()} <= {str, int, float, bool, type(None)}
 
