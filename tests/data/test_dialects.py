@@ -129,7 +129,7 @@ def offered(message):
 @pytest.mark.parametrize(
     ("row", "kind"),
     [
-        ({"reply": "g", "ticket": "p"}, "completions"),
+        ({"reply": "g", "src": "p"}, "completions"),
         ({"prompt": "p", "Worse one": "b", "the user's pick": "g"}, "pairs"),
         ({"prompt": "p", "not_preferred": "b", "preferred_text": "g"}, "pairs"),
         ({"prompt": "p", "draft": "b", "edit": "g", "winner": "edit"}, "pairs"),
@@ -142,6 +142,25 @@ def test_an_offered_override_works_and_keeps_the_meaning(tmp_path, row, kind):
         load(path, kind)
     ((prompt, good, *_),) = texts(path, kind, columns=offered(str(refusal.value)))
     assert good.startswith("g") and ("user\np\n\nmore" in prompt if "input" in row else prompt == "p")
+
+
+@pytest.mark.parametrize("asked", ["Customer Message", "Ticket"])
+def test_the_offer_for_a_support_export_skips_its_bookkeeping_and_keeps_the_chat_template(tmp_path, asked):
+    header = f"Ticket ID,Customer Name,{asked},Bot Reply,Rating,Response Time (s)"
+    path = saved(tmp_path / "export.csv", f"{header}\n41,Ann,p,g,Thumbs Up,1.5\n42,Bo,q,b,Thumbs Down,2\n")
+    with pytest.raises(Refusal) as refusal:
+        load(path, "labels")
+    columns = offered(str(refusal.value))
+    assert columns == {"question": asked.lower().replace(" ", "_"), "completion": "bot_reply", "label": "rating"}
+    ((prompt, good),) = texts(path, "completions", columns=columns)
+    assert "user\np" in prompt and good.startswith("g")
+
+
+def test_an_id_is_not_offered_as_the_prompt(tmp_path):
+    with pytest.raises(Refusal, match="question:COLUMN,completion:reply"):
+        load(
+            jsonl(tmp_path / "data.jsonl", [{"ticket_id": "T-1", "one": "p", "two": "q", "reply": "g"}]), "completions"
+        )
 
 
 @pytest.mark.parametrize("spare", [{"row_id": "a7"}, {"score": 0.5}])

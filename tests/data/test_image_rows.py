@@ -242,7 +242,7 @@ def test_a_column_may_be_named_nested_or_left_unread(folder):
 
 
 def test_the_column_of_images_is_not_offered_as_the_prompt(folder):
-    with pytest.raises(Refusal, match="prompt:frage,completion:answer"):
+    with pytest.raises(Refusal, match="question:frage,completion:answer"):
         read_rows(folder, {"image": "red.png", "frage": "Q", "answer": "A"})
 
 

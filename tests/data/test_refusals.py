@@ -107,7 +107,7 @@ def test_a_huge_row_is_refused_before_it_is_tokenized(tmp_path, name, form):
 @pytest.mark.parametrize(
     ("columns", "kind", "message"),
     [
-        (["q", "a"], "completions", "columns are 'q', 'a'.*'data.columns={prompt:q,completion:a}'"),
+        (["q", "a"], "completions", "columns are 'q', 'a'.*'data.columns={question:q,completion:a}'"),
         (["prompt", "best", "worst"], "pairs", "'data.columns={prompt:prompt,chosen:best,rejected:worst}'"),
         (["question", "answer", "response"], "completions", "data.columns.completion=answer or .*=response"),
         (["prompt", "text"], "completions", "ambiguous.*data.columns.completion=text"),

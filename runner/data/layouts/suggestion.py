@@ -12,7 +12,7 @@ from runner.core.overrides import override
 from runner.data.layouts.answer_lists import sample_items, sample_objects
 from runner.data.layouts.cells import looks_like_turns
 from runner.data.layouts.columns import ROLE_NAMES, WINNER_ROLES, FileColumns
-from runner.data.layouts.feedback_names import is_complaint, roles_by_name
+from runner.data.layouts.feedback_names import find_feedback, is_complaint, roles_by_name
 from runner.data.layouts.image_columns import filled_image_columns
 from runner.data.layouts.judgement import as_label, as_score, split_side_suffix
 from runner.data.layouts.layout import ColumnLayout
@@ -36,8 +36,8 @@ _MAX_PATH_DEPTH = 3
 
 # For each role, the words of a column's name that suggest it.
 _HINTS = {
-    "prompt": "q|ask|request|user|human|ticket|source|src|in|inputs?|prompts?|questions?|task",
-    "completion": "a|reply|target|tgt|assistant|gpt|bot|summary|out|outputs?|answers?|responses?",
+    "prompt": "q|ask|request|user|human|customer|ticket|source|src|in|inputs?|prompts?|questions?|task",
+    "completion": "a|reply|target|tgt|assistant|agent|gpt|bot|summary|out|outputs?|answers?|responses?",
     "chosen": "best|good|better|preferred|win|winning|pos|positive|accepted|chosen|liked",
     "rejected": "worst|bad|worse|dispreferred|lose|loser|losing|neg|negative|rejected|disliked",
     "label": "good|liked|thumbs|helpful|accepted|ok|desirable|feedback",
@@ -46,6 +46,14 @@ _HINTS = {
 }
 _NEGATION = re.compile(r"(^|_)(non|not|un|less|least)(_|$)")
 _BOOKKEEPING = re.compile(r"(^|_)(id|uuid|url|date|time|source|category|topic|type|lang|language|model|split|meta\w*)$")
+# A column with one of these words may hold text that is already formatted, or that is only to be continued.
+_PLAIN_PROMPT = re.compile(r"(^|[_.])(prompts?|source|src)(_|$)")
+_TEXT_ROLES = ("prompt", "completion", "chosen", "rejected", "text")
+# The end of a name such as `ticket_id` or `response_time_(s)`, which holds a fact about a text and not the text.
+_FACT_ABOUT_A_TEXT = re.compile(
+    r"_(id|uuid|url|number|name|email|date|time|at|ms|seconds|length|count|status|category|type|language|model)"
+    r"(_?\(\w+\))?$"
+)
 _OPPOSITES = {"prompt": "completion", "completion": "prompt", "chosen": "rejected", "rejected": "chosen"}
 
 
@@ -54,8 +62,10 @@ def suggest_override(columns: FileColumns, kind: RowKind) -> str:
     guessed = _guess_roles(columns, kind)
 
     # The prompt keeps the role that it was found under. As a `prompt`, a question would lose its chat template
-    # and its `input`.
-    prompt_role = "prompt"
+    # and its `input`. For the same reason, a column that was not found by its name is offered as a question.
+    prompt_role = "question"
+    if _PLAIN_PROMPT.search(guessed.get("prompt", "")):
+        prompt_role = "prompt"
     for role in (*columns.prompt_columns(), "messages"):
         if columns.has_role(role) or role == "question":
             prompt_role = role
@@ -173,6 +183,10 @@ def _guess_roles(columns: FileColumns, kind: RowKind) -> dict[str, str]:
         if columns.has_role("messages"):
             prompts.append(columns.column("messages"))
         known["prompt"] = next(iter(prompts), "")
+    if known.get("label") == "":
+        samples = {name: columns.values(name) for name in columns.unassigned}
+        if len(labels := find_feedback(samples, columns.mapped, ["label"])) == 1:
+            known["label"] = labels[0][1]
 
     spare: dict[str, Any] = {}
     taken = {*known.values(), *ROLE_NAMES, *filled_image_columns(columns)}
@@ -246,6 +260,8 @@ def hints_at(role: str, column: str) -> bool:
     last_key = column.rpartition(".")[2].lower()
     # A lone letter is a hint only as the whole name: reply_a is not "the answer".
     words = [word for word in last_key.split("_") if len(word) > 1 or word == last_key]
+    if role in _TEXT_ROLES and _FACT_ABOUT_A_TEXT.search(last_key):
+        return False
     return any(re.fullmatch(_HINTS.get(role, ""), word) for word in words)
 
 
