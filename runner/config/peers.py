@@ -42,6 +42,7 @@ _RENAMED: dict[tuple[str, ...], dict[str, str]] = {
     (TRL,): {
         "chat_template_path": "model.chat_template",
         "chat_template": "model.chat_template",
+        "tokenizer_name_or_path": "model.tokenizer",
         "eos_token": "model.eos_token",
         "pad_token": "model.pad_token",
         "system_prompt": "data.system",
@@ -53,7 +54,6 @@ _RENAMED: dict[tuple[str, ...], dict[str, str]] = {
         "moe_aux_loss_coef": "model.router_aux_loss_coef",
         "cutoff_len": "data.max_length",
         "max_samples": "data.max_rows",
-        "buffer_size": "data.shuffle_buffer",
         "train_on_prompt": "data.train_on_prompts",
         "pref_beta": "rl_method.beta",
         "kto_chosen_weight": "rl_method.desirable_weight",
@@ -136,6 +136,7 @@ _RELATED = {
     "data.max_pixels": "image_size image_max_pixels",
     "data.mix": "mix_strategy interleave_probs",
     "data.shuffle": "disable_shuffling shuffle_dataset",
+    "data.shuffle_buffer": "buffer_size",
     "data.overlong": "excess_length_strategy",
     "data.train_on_prompts": "completion_only_loss assistant_only_loss",
     "train.batch_size": "micro_batch_size gradient_accumulation_steps per_device_train_batch_size",
@@ -183,7 +184,8 @@ NOT_NEEDED = {
         "dpo_use_logits_to_keep dpo_use_liger_kernel dpo_padding_free llama4_linearized_experts "
         "use_logits_to_keep use_cache cache_implementation *transformers_continuous_batching* use_transformers_paged "
         "sdpa_varlen moe_bnb_fast moe_dequant_chunk_size flash_attn enable_liger_kernel use_unsloth_gc use_v1_kernels "
-        "use_reentrant_gc use_kv_cache upcast_layernorm upcast_lmhead_output"
+        "use_reentrant_gc use_kv_cache upcast_layernorm upcast_lmhead_output dynamo_* fp16_opt_level "
+        "half_precision_backend"
     ),
     "every step goes to metrics.jsonl, and from there to wandb, TensorBoard or a plugin's tracker": (
         "logging_* wandb_* *mlflow* *comet* *swanlab* trackio_* use_trackio *otel* profiler_* debug include_tkps "
@@ -196,7 +198,7 @@ NOT_NEEDED = {
         "generate_samples num_generation_samples generation_max_new_tokens generation_temperature generation_top_? "
         "generation_prompt_ratio generation_do_sample eval_sequence_len prediction_loss_only eval_on_start "
         "eval_delay do_train do_eval bf16_full_eval fp16_full_eval do_predict predict_with_generate compute_accuracy "
-        "eval_num_beams eval_on_each_dataset"
+        "eval_num_beams eval_on_each_dataset eval_do_concat_batches include_for_metrics include_inputs_for_metrics"
     ),
     "the classes come from the model's own config": (
         "model_type type_of_model tokenizer_type cls_model_config is_*_derived_model lora_fan_in_fan_out "
@@ -206,7 +208,7 @@ NOT_NEEDED = {
     "data is tokenized once, and cached": (
         "dataset_prepared_path dataset_processes dataset_num_proc dataset_keep_in_memory dataloader_num_workers "
         "dataloader_pin_memory dataloader_prefetch_factor remove_unused_columns skip_prepare_dataset "
-        "push_dataset_to_hub dataloader_persistent_workers "
+        "push_dataset_to_hub dataloader_persistent_workers dataloader_in_order "
         "num_dataset_shards_to_save preprocessing_num_workers streaming_multipack_buffer_size ds_type "
         "preprocess_shards overwrite_cache preprocessing_batch_size tokenized_path data_shared_file_system "
         "no_remove_unused_columns label_names"
@@ -217,14 +219,15 @@ NOT_NEEDED = {
         "torch_empty_cache_steps use_ray ray_run_name resources_per_worker fsdp_version fsdp_final_state_dict_type "
         "gptq_disable_exllama deepcompile strict torchdistx_path full_finetune ignore_bias_buffers "
         "ds3_gather_for_generation main_process_* machine_rank ray_init_kwargs ray_storage_path placement_strategy "
-        "master_addr master_port offload_folder quantization_device_map fsdp_transformer_layer_cls_to_wrap"
+        "master_addr master_port offload_folder quantization_device_map fsdp_transformer_layer_cls_to_wrap "
+        "multi_gpu gpu_ids num_cpu_threads_per_process"
     ),
     "a checkpoint is whole and in safetensors, and repeating the command resumes from it": (
         "save_safetensors save_only_model save_first_step auto_resume_from_checkpoints dynamic_checkpoint "
-        "overwrite_output_dir save_on_each_node enable_jit_checkpoint"
+        "overwrite_output_dir save_on_each_node enable_jit_checkpoint ignore_data_skip"
     ),
     "`export` merges, quantizes and publishes the model": (
-        "hub_* push_to_hub hf_use_auth_token merge_lora merge_method gradio_* inference quantization"
+        "hub_* push_to_hub hf_use_auth_token merge_lora merge_method gradio_* inference quantization export_*"
     ),
     "Axolotl has no such key, and ignores it": "eta_min adam_eps",
     "the vocabulary is not padded, and grows with model.new_tokens": (

@@ -7,7 +7,9 @@ from typing import Any
 
 from runner.config.sections.model import AdapterConfig, ModelConfig
 from runner.core.errors import Refusal
+from runner.migrate.json_files import read_json_file
 from runner.migrate.translation import KeyReader
+from runner.models.base.files import holds_run_or_adapter, read_model_config
 
 
 def choose_lora(adapter: AdapterConfig, bits: int | None, *, use_dora: bool, four_bit_type: str = "nf4") -> None:
@@ -61,19 +63,50 @@ def translate_dropout(keys: KeyReader, model_key: str, *, is_disabled: bool) -> 
         keys.note(model_key, "If its config.json has dropout, as few do, set model.keep_dropout=true.")
 
 
+def translate_earlier_run(keys: KeyReader) -> None:
+    """Make `model_name_or_path` the `init_from` if it is an earlier run's `output_dir`, as in DPO after SFT."""
+    config = keys.translation.config
+    if config.init_from is None and holds_run_or_adapter(Path(config.model.path)):
+        config.init_from = config.model.path
+        keys.translation.reset("model.path")
+        keys.note("model_name_or_path", "It holds a run or an adapter, so the experiment continues from it.")
+
+
+def drop_needless_trust(keys: KeyReader) -> None:
+    """Turn `model.trust_remote_code` off if the model's files are here and name no code.
+
+    Most configs have the key out of habit. A run that has it needs `--trust-code` each time that it is opened.
+    """
+    model = keys.translation.config.model
+    folder = _local_folder(model)
+    if not model.trust_remote_code or folder is None or model.tokenizer != "auto":
+        return
+    if not (folder / "tokenizer_config.json").is_file():
+        return
+    if not any("auto_map" in read_json_file(file) for file in folder.glob("*config.json")):
+        model.trust_remote_code = False
+        keys.record_not_needed("trust_remote_code", "the model has no code of its own")
+
+
 def local_model_config(model: ModelConfig) -> dict[str, Any]:
     """Return the model's config.json from its folder or the hub's cache, where the peer has left it, or else {}."""
+    if folder := _local_folder(model):
+        with suppress(Refusal, ValueError):
+            return read_model_config(str(folder), None)
+    return {}
+
+
+def _local_folder(model: ModelConfig) -> Path | None:
+    """Return the folder on this machine that holds the model's config.json, or None if there is none."""
     from huggingface_hub import try_to_load_from_cache
 
-    from runner.models.base.files import read_model_config
-
-    with suppress(Refusal, ValueError):
-        if Path(model.path).is_dir():
-            return read_model_config(model.path, None)
+    if Path(model.path, "config.json").is_file():
+        return Path(model.path)
+    with suppress(ValueError):  # the path is no id of the hub
         file = try_to_load_from_cache(model.path, "config.json", revision=model.revision)
         if isinstance(file, str):
-            return read_model_config(str(Path(file).parent), None)
-    return {}
+            return Path(file).parent
+    return None
 
 
 def translate_lora_targets(keys: KeyReader) -> None:

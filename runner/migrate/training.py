@@ -22,6 +22,7 @@ OPTIMIZER_NAMES = {
 OPTIMIZERS = {name: ours for ours, names in OPTIMIZER_NAMES.items() for name in names.split()}
 SCHEDULES = {"cosine": "cosine", "cosine_with_min_lr": "cosine", "linear": "linear"}
 SCHEDULES |= {"constant": "constant", "constant_with_warmup": "constant", "warmup_stable_decay": "wsd"}
+SCHEDULES["cosine_with_restarts"] = "cosine"  # it has one cycle, unless `lr_scheduler_kwargs` asks for more
 SAME_RESULT = "which does not change what is learned"
 
 
@@ -129,13 +130,17 @@ def check_stable_steps(keys: KeyReader) -> None:
         arguments.record_lost("num_stable_steps", "The three phases do not add up to max_steps, as they do here.")
 
 
+def evaluation_strategy(keys: KeyReader) -> str:
+    """Return `eval_strategy`, which was once named `evaluation_strategy`. YAML reads a bare no as false."""
+    former = keys.take("evaluation_strategy")
+    return str(keys.take("eval_strategy") or former or "no")
+
+
 def translate_evaluation_and_saving(keys: KeyReader) -> None:
     """Translate how often the run evaluates and saves, and which checkpoint counts as the best."""
     config = keys.translation.config
     train = config.train
-    evaluation = keys.take("eval_strategy") or keys.take("evaluation_strategy")
-    keys.take("evaluation_strategy")  # the older name is accounted for, even where the newer one wins
-    if evaluation == "epoch":
+    if evaluation_strategy(keys) == "epoch":
         train.evals_per_epoch = 1
     if not config.data.evaluates and (train.evals_per_epoch or train.eval_every):
         train.evals_per_epoch = None

@@ -6,6 +6,7 @@ from typing import Any
 
 from runner.migrate.training import (
     check_stable_steps,
+    evaluation_strategy,
     set_batch_size,
     translate_evaluation_and_saving,
     translate_optimizer,
@@ -31,11 +32,14 @@ def translate_training_arguments(
         train.epochs = defaults["num_train_epochs"]
     if train.max_steps is not None and train.max_steps < 1:  # transformers' way to leave it unset
         train.max_steps = None
-    if keys.take("use_cpu", False, bool):
-        translation.config.hardware.device = "cpu"
+    for key in ("use_cpu", "no_cuda"):
+        if keys.take(key, False, bool):
+            translation.config.hardware.device = "cpu"
+    keys.record_lost_unless("average_tokens_across_devices", (True,), "The loss is a mean over the whole step.")
     keys.record_not_needed("full_determinism", "it only makes the rounding repeatable")
     keys.record_not_needed("data_seed", "train.seed orders the rows")
 
+    _translate_half_precision(keys)
     translate_optimizer(keys, "optim")
     _translate_schedule(keys, defaults)
     check_stable_steps(keys)
@@ -46,6 +50,18 @@ def translate_training_arguments(
     accumulation = keys.take("gradient_accumulation_steps", 1, int)
     set_batch_size(keys, key, micro, accumulation, gpus, is_packed=is_packed)
     _translate_trackers(keys)
+
+
+def _translate_half_precision(keys: KeyReader) -> None:
+    """Account for the keys that turn on 16-bit training, and leave `hardware.dtype` at `auto`.
+
+    Nearly every config has one. `auto` trains in 16 bits on any GPU, and also lets the experiment be tried on a CPU.
+    """
+    for key in ("bf16", "pure_bf16", "mixed_precision"):
+        if keys.take(key) not in (None, False, "no"):
+            keys.record_not_needed(key, "hardware.dtype=auto is bf16 on a GPU that has it, and fp16 on an older one")
+    if keys.take("fp16", False, bool):
+        keys.note("fp16", "Only a GPU without bf16 trains in fp16, unless you set hardware.dtype=fp16.")
 
 
 def _translate_schedule(keys: KeyReader, defaults: Mapping[str, Any]) -> None:
@@ -66,7 +82,7 @@ def _translate_schedule(keys: KeyReader, defaults: Mapping[str, Any]) -> None:
 def _translate_intervals(keys: KeyReader, defaults: Mapping[str, Any]) -> None:
     """Translate how often the run evaluates and saves."""
     train = keys.translation.config.train
-    strategy = keys.values.get("eval_strategy") or keys.values.get("evaluation_strategy")
+    strategy = evaluation_strategy(keys)
     if strategy == "steps" and not train.eval_every:
         keys.set("train.eval_every", keys.take("logging_steps", defaults["logging_steps"]), "logging_steps")
     elif strategy != "steps" and train.eval_every:

@@ -59,6 +59,9 @@ MEANINGS = [
     ({"stage": "dpo", "pref_loss": "ipo"}, "rl_method.name=ipo"),
     ({"stage": "kto", "kto_chosen_weight": 2}, "rl_method.name=kto rl_method.desirable_weight=2"),
     ({"stage": "rm", "lora_dropout": 0.1}, "rl_method.name=reward adapter.dropout=0.1"),
+    ({"fp16": True, "buffer_size": 16384, "vllm_maxlen": 4096, "export_size": 5}, "hardware.dtype=auto"),
+    ({"streaming": True, "max_steps": 5, "buffer_size": 64}, "data.shuffle_buffer=64"),
+    ({"no_cuda": True, "lr_scheduler_type": "cosine_with_restarts"}, "hardware.device=cpu train.schedule=cosine"),
     ({"adapter_name_or_path": "saves/sft", "lora_rank": 4}, "init_from=saves/sft adapter.r=16 adapter.alpha=32"),
 ]
 
@@ -96,6 +99,30 @@ def test_dataset_info_is_found_above_the_config_and_may_come_from_windows(llamaf
     monkeypatch.chdir(tmp_path.parent)
     experiment = yaml.safe_load(runner.convert(tmp_path / "examples/train.yaml", gpus=1).text)
     assert experiment["data"]["path"] == str(tmp_path / "data/é.json")
+
+
+def test_dataset_info_beside_the_config_gives_paths_that_hold_in_any_folder(llamafactory, tmp_path):
+    llamafactory({"rows": {"file_name": "rows.json"}})
+    Path("train.yaml").rename("data/train.yaml")
+    Path("data").rename("project")
+    experiment = yaml.safe_load(runner.convert("project/train.yaml", gpus=1).text)
+    assert experiment["data"]["path"] == str(tmp_path / "project/rows.json")
+
+
+@pytest.mark.parametrize("file", [None, "config.json", "tokenizer_config.json"])
+def test_remote_code_stays_trusted_only_if_the_model_has_some(llamafactory, file):
+    Path("model").mkdir()
+    for name in ("config.json", "tokenizer_config.json"):
+        Path("model", name).write_text(json.dumps({"auto_map": {}} if name == file else {}))
+    config, _ = llamafactory({"rows": HUB}, model_name_or_path="model", trust_remote_code=True)
+    assert config.model.trust_remote_code == (file is not None)
+
+
+def test_a_new_adapter_on_an_earlier_one_still_starts_from_that_one(llamafactory):
+    keys = {"stage": "dpo", "adapter_name_or_path": "saves/sft", "create_new_adapter": True}
+    config, result = llamafactory({"rows": HUB | PAIR_COLUMNS}, **keys)
+    (lost,) = result.lost
+    assert config.init_from == "saves/sft" and " export saves/sft merged" in lost
 
 
 def test_what_changes_training_and_has_no_equivalent_is_lost(llamafactory):
@@ -145,7 +172,7 @@ def trained(tiny, llamafactory, capsys):
     def train(columns, **keys):
         keys |= {"model_name_or_path": str(tiny.model()), "output_dir": "saves/run", "learning_rate": 0.01}
         keys |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
-        _, result = llamafactory({"rows": {"rows": ROWS, **columns}}, **keys)
+        _, result = llamafactory({"rows": {"rows": ROWS, **columns}}, bf16=True, **keys)
         status, _, error = command(capsys, "mine.yaml", "cache_dir=cache", "hardware=cpu")
         assert (status, result.lost) == (0, []), error
         return RunFolder(Path("saves/run").absolute())
@@ -185,6 +212,17 @@ def test_orpo_has_llama_factorys_loss_whose_nll_leaves_out_the_prompt(tiny, trai
     log_odds_ratio = good.exp().logit() - bad.exp().logit()
     loss = (-good - 0.3 * log_odds_ratio.sigmoid().log()).mean()
     assert column(run, "loss")[0] == pytest.approx(loss.item(), rel=1e-4)
+
+
+def test_dpo_continues_from_the_output_dir_of_sft_under_either_key(tiny, trained, llamafactory, capsys):
+    trained({"columns": {"prompt": "q", "response": "good"}}, trust_remote_code=True)
+    pairs = {"rows": {"rows": ROWS, **PAIR_COLUMNS}}
+    keys = {"stage": "dpo", "max_steps": 1, "per_device_train_batch_size": 4, "model_name_or_path": str(tiny.model())}
+    for key, lost in (("adapter_name_or_path", 1), ("model_name_or_path", 0)):
+        config, result = llamafactory(pairs, **keys | {key: "saves/run", "output_dir": key})
+        status, _, error = command(capsys, "mine.yaml", "cache_dir=cache", "hardware=cpu")
+        assert (status, config.init_from, len(result.lost)) == (0, "saves/run", lost), error
+        assert column(RunFolder(Path(key).absolute()), "loss") == pytest.approx([math.log(2)], abs=1e-5)
 
 
 def test_trl_cannot_leave_the_prompt_out_of_orpos_nll(tiny):

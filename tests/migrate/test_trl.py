@@ -40,6 +40,7 @@ MEANINGS = [
         "train.gradient_checkpointing=true",
     ),
     ("kto", {"use_peft": True}, "train.lr=1.0e-6 data.shuffle=false adapter.dropout=0 adapter.targets=[q_proj,v_proj]"),
+    ("sft", {"bf16": True, "tokenizer_name_or_path": "org/tok"}, "hardware.dtype=auto model.tokenizer=org/tok"),
     ("reward", {"max_length": 99, "center_rewards_coefficient": 0.1}, "data.max_length=99 data.overlong=drop"),
     (None, {"packing": True, "max_seq_length": 50, "assistant_only_loss": True}, "train.batch_tokens=400"),
     (
@@ -104,6 +105,20 @@ def test_a_config_keeps_its_meaning(converted, method, keys, expected):
     values, result = converted(keys, method)
     wanted = {key: yaml.safe_load(text) for key, _, text in (setting.partition("=") for setting in expected.split())}
     assert ({key: values[key] for key in wanted}, result.lost) == (wanted, [])
+
+
+def test_gpus_that_share_a_sequence_count_once_in_the_batch(converted, tmp_path):
+    launcher = {"distributed_type": "FSDP", "parallelism_config": {"parallelism_config_cp_size": 2}}
+    (file := tmp_path / "accelerate.yaml").write_text(yaml.safe_dump(launcher))
+    values, _ = converted({"accelerate_config": str(file)}, "sft", gpus=4)
+    assert (values["hardware.context_parallel"], values["train.batch_size"]) == (2, 16)
+
+
+def test_completion_only_loss_leaves_all_turns_of_a_chat_trained_as_in_trl(converted, tmp_path):
+    chat = [{"role": "user", "content": "waa"}, {"role": "assistant", "content": "wab"}]
+    file = write_jsonl(tmp_path / "chats.jsonl", [{"messages": chat}])
+    values, _ = converted({"dataset_name": str(file), "completion_only_loss": True}, "sft")
+    assert values["data.train_on_prompts"]
 
 
 def test_the_data_of_a_mixture_and_a_folders_name_show_the_method(converted, tmp_path):

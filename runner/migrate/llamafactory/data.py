@@ -42,6 +42,12 @@ def translate_data(keys: KeyReader, folder: Path) -> list[Dataset]:
         set_sources(data, sources)
 
     data.shuffle = not keys.take("disable_shuffling", False, bool)
+    if keys.take("train_sampling_strategy") == "sequential":
+        data.shuffle = False
+    if data.streaming and data.shuffle:
+        keys.copy_to("buffer_size", "data.shuffle_buffer")
+    else:
+        keys.record_not_needed("buffer_size", "no stream is shuffled")
     if config.rl_method.row_kind == "text":
         data.stride = 0
         if keys.values.get("packing") is False:

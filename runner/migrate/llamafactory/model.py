@@ -5,7 +5,14 @@ import shlex
 
 from runner.core.errors import command
 from runner.migrate.llamafactory.lists import take_list
-from runner.migrate.model import choose_lora, local_model_config, translate_dropout, translate_resuming
+from runner.migrate.model import (
+    choose_lora,
+    drop_needless_trust,
+    local_model_config,
+    translate_dropout,
+    translate_earlier_run,
+    translate_resuming,
+)
 from runner.migrate.translation import KeyReader
 
 _LORA_KEYS = ("lora_target", "additional_target", "use_dora", "create_new_adapter", "loraplus_lr_embedding")
@@ -40,6 +47,8 @@ def translate_model(keys: KeyReader) -> None:
     _translate_reference(keys)
     is_disabled = keys.values.get("stage") in ("dpo", "kto")
     translate_dropout(keys, "model_name_or_path", is_disabled=is_disabled)
+    drop_needless_trust(keys)
+    translate_earlier_run(keys)
 
 
 def _translate_full_tuning(keys: KeyReader) -> None:
@@ -160,12 +169,15 @@ def _translate_earlier_adapter(keys: KeyReader) -> None:
     last = adapters[-1]
     if folder:
         last = f"{last}/{folder}"
-    merging = f"Merge with `{command('export', adapters[0], 'merged')}`, and train with model.path=merged."
-    if is_new:
-        keys.record_lost("adapter_name_or_path", f"A new adapter starts on the base model alone. {merging}")
-        return
+    merging = (
+        f"run `{command('export', adapters[0], 'merged')}`, set `model_name_or_path: merged` in the config, take "
+        f"{adapters[0]} out of adapter_name_or_path, and convert again."
+    )
     if len(adapters) > 1:
-        keys.record_lost("adapter_name_or_path", f"Only the last adapter is loaded. {merging}")
+        keys.record_lost("adapter_name_or_path", f"Only the last adapter is loaded. To keep the first, {merging}")
+    elif is_new:
+        why = "The experiment starts from the same model, but trains the earlier adapter and adds no new one."
+        keys.record_lost("create_new_adapter", f"{why} For a new one, {merging}")
     translation.config.init_from = last
     for our_key in _SHAPE_KEYS:
         translation.reset(our_key)
@@ -185,10 +197,12 @@ def _translate_reference(keys: KeyReader) -> None:
     if model is None:
         for key in ("ref_model_adapters", "ref_model_quantization_bit"):
             keys.record_not_needed(key, "LLaMA-Factory reads them with a ref_model only")
-        if config.init_from and config.adapter.name != "none":
+        # Under a new adapter, LLaMA-Factory's reference has the earlier ones merged into it, and so equals ours.
+        if config.init_from and config.adapter.name != "none" and not keys.take("create_new_adapter", False, bool):
             keys.record_lost(
                 "adapter_name_or_path",
-                "LLaMA-Factory's reference is then the base model without this adapter. Here it is the model with the "
+                "The experiment goes on training this adapter, and can be run as it is. Only the reference model "
+                "differs: LLaMA-Factory's is the base model without the adapter, and here it is the model with the "
                 "adapter, as is usual after SFT.",
             )
         return

@@ -13,6 +13,7 @@ from runner.migrate.json_files import read_json_file
 from runner.migrate.translation import KeyReader
 
 FILE_NAME = "dataset_info.json"
+DEFAULT_FOLDER = "data"
 COLUMNS_BY_FORMATTING = {
     "alpaca": ("prompt", "query", "response", "history", "system", "tools", "images", "chosen", "rejected", "kto_tag"),
     "sharegpt": ("messages", "system", "tools", "images", "chosen", "rejected", "kto_tag"),
@@ -46,7 +47,7 @@ class Registry:
         self._entries: Any = None  # None: every name is that of a data set on the hub
         if isinstance(keys.values.get("dataset_dir"), dict):
             self._entries = keys.take("dataset_dir")
-        elif (given := keys.take("dataset_dir", "data", str)) != "ONLINE":
+        elif (given := keys.take("dataset_dir", None, str)) != "ONLINE":
             self._folder = _find_folder(given, config_folder)
             self._name = str(self._folder / FILE_NAME)
             self._entries = read_json_file(self._folder / FILE_NAME)
@@ -138,21 +139,27 @@ class Registry:
         return {"formatting": formatting} | {key: value for key, value in settings.items() if value != defaults[key]}
 
 
-def _find_folder(given: str, config_folder: Path) -> Path:
+def _find_folder(given: str | None, config_folder: Path) -> Path:
     """Return the folder with `dataset_info.json`, or refuse.
 
     LLaMA-Factory looks from the working folder. Its users run it from a folder that holds the config at some depth, so
-    the config's folder and those above it are tried next.
+    the config's folder and those above it are tried next. A folder that is found there is returned as an absolute
+    path, so that the experiment also runs from where LLaMA-Factory did. Without a `dataset_dir`, the file may also lie
+    beside the config.
     """
-    if given.startswith("REMOTE:"):
+    name = Path(given or DEFAULT_FOLDER).expanduser()
+    if str(name).startswith("REMOTE:"):
         raise Refusal(f"dataset_dir is on the hub. Download its {FILE_NAME}, and name that folder in dataset_dir.")
-    above = config_folder.absolute()
-    for root in (Path(), config_folder, *above.parents):
-        folder = root / Path(given).expanduser()
+    beside = config_folder.resolve()
+    folders = [name, beside / name]
+    if given is None:
+        folders.append(beside)
+    folders += [root / name for root in beside.parents]
+    for folder in folders:
         if (folder / FILE_NAME).is_file():
             return folder
     raise Refusal(
-        f"{Path(given) / FILE_NAME} is not there, and it describes the config's data sets. Convert in the folder where "
+        f"{name / FILE_NAME} is not there, and it describes the config's data sets. Convert in the folder where "
         "LLaMA-Factory ran, or name the folder with that file in dataset_dir."
     )
 

@@ -26,8 +26,8 @@ TRAINER_DEFAULTS = {
     "per_device_train_batch_size": 8,
     "logging_steps": 500,
 }
-# Its own defaults, for the keys that only have another name here.
-RENAMED_DEFAULTS = {"lora_rank": 8, "pref_beta": 0.1}
+DEFAULT_LORA_RANK = 8
+DEFAULT_PREF_BETA = 0.1
 # The features that we lack, by the key that turns each on: the prefix of its options, and what happens instead.
 LACKING_FEATURES = {
     "use_galore": ("galore_", "The optimizer keeps its full state. train.optimizer=adamw_8bit needs less memory."),
@@ -58,9 +58,9 @@ def translate_llamafactory(values: dict[str, Any], gpus: int | None, folder: Pat
     keys = KeyReader(values, translation)
     keys.take("do_train")
     _choose_method(keys)
-    config.adapter.r = RENAMED_DEFAULTS["lora_rank"]
+    config.adapter.r = DEFAULT_LORA_RANK
     if hasattr(config.rl_method, "beta"):
-        keys.set("rl_method.beta", RENAMED_DEFAULTS["pref_beta"], "pref_beta")
+        keys.set("rl_method.beta", DEFAULT_PREF_BETA, "pref_beta")
     keys.copy_renamed()
 
     _translate_loss(keys)
@@ -70,8 +70,9 @@ def translate_llamafactory(values: dict[str, Any], gpus: int | None, folder: Pat
     translate_images(keys, datasets)
     _translate_training(keys, gpus, folder)
     _translate_lacking_features(keys)
-    for key in GENERATION_KEYS.split():
-        keys.record_not_needed(key, "training generates no text")
+    for key in keys.values:
+        if key in GENERATION_KEYS.split() or key.startswith(("vllm_", "sglang_")):
+            keys.record_not_needed(key, "training generates no text")
     keys.finish()
     return translation
 
@@ -158,11 +159,6 @@ def _translate_training(keys: KeyReader, gpus: int | None, folder: Path) -> None
     config.train.gradient_checkpointing = keys.take("gradient_checkpointing", False, bool) or not is_disabled
     keys.record_not_needed("gradient_checkpointing_kwargs", "whole layers are recomputed, with the same gradients")
 
-    is_bf16 = [keys.take(key, False, bool) for key in ("bf16", "pure_bf16")]
-    if keys.take("fp16", False, bool):
-        config.hardware.dtype = "fp16"
-    elif any(is_bf16):
-        config.hardware.dtype = "bf16"
     keys.record_not_needed("tf32", "it matters in fp32 only")
 
     is_packed = keys.take("packing", config.rl_method.name == "pretrain", bool) or keys.values.get("neat_packing")

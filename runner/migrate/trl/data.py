@@ -14,6 +14,7 @@ from runner.migrate.data import (
     set_sources,
     sources_by_file,
 )
+from runner.migrate.training import evaluation_strategy
 from runner.migrate.translation import KeyReader
 from runner.migrate.trl.commands import local_layout
 
@@ -46,12 +47,6 @@ def translate_data(keys: KeyReader, defaults: Mapping[str, Any]) -> None:
         _translate_trained_tokens(keys)
 
 
-def _evaluates(keys: KeyReader) -> bool:
-    """True if TRL would evaluate. YAML reads a bare no as false."""
-    strategy = keys.values.get("eval_strategy") or keys.values.get("evaluation_strategy")
-    return strategy not in (None, False, "no")
-
-
 def _translate_named_dataset(keys: KeyReader) -> None:
     """Translate `dataset_name`, with its config and its splits."""
     data = keys.translation.config.data
@@ -60,11 +55,12 @@ def _translate_named_dataset(keys: KeyReader) -> None:
     split = keys.take("dataset_train_split", "train", str)
     if split != "train":
         data.split = split
-    if _evaluates(keys) and Path(data.path).is_file():
+    evaluates = evaluation_strategy(keys) != "no"
+    if evaluates and Path(data.path).is_file():
         keys.translation.reset("data.eval_fraction")
         keys.take("dataset_test_split")
         keys.note("eval_strategy", f"A single file has no test split, so {data.eval_fraction:.0%} of it is held out.")
-    elif _evaluates(keys):
+    elif evaluates:
         keys.translation.reset("data.eval_fraction")
         data.eval_split = keys.take("dataset_test_split", "test", str)
         data.max_eval_rows = EVERY_ROW
@@ -135,7 +131,7 @@ def _translate_trained_tokens(keys: KeyReader) -> None:
     """Set whether SFT trains on prompts. By default TRL does so, except in rows of a `prompt` and a `completion`."""
     data = keys.translation.config.data
     completion_only = keys.take("completion_only_loss", None, bool)
-    if keys.take("assistant_only_loss", False, bool) or completion_only:
+    if keys.take("assistant_only_loss", False, bool):
         return
     if completion_only is False:
         data.train_on_prompts = True
@@ -143,6 +139,8 @@ def _translate_trained_tokens(keys: KeyReader) -> None:
 
     layout = local_layout(data.sources[0].path)
     if "text" in data.sources[0].columns or (layout is not None and "messages" not in layout.columns):
+        return
+    if completion_only and layout is None:  # in a chat TRL finds no completion, so the rows are likely to have one
         return
     data.train_on_prompts = True
     note = "It is off, and TRL then trains on all turns of a chat. data.train_on_prompts=false trains the answers only"

@@ -5,9 +5,11 @@ from typing import Any
 
 from runner.migrate.model import (
     choose_lora,
+    drop_needless_trust,
     loaded_bits,
     local_model_config,
     translate_dropout,
+    translate_earlier_run,
     translate_lora_targets,
     translate_resuming,
 )
@@ -39,25 +41,19 @@ def translate_model(keys: KeyReader, defaults: Mapping[str, Any]) -> None:
     if "router_aux_loss_coef" in defaults and any(model_config.get(key) for key in EXPERT_COUNT_KEYS):
         config.model.router_aux_loss_coef = float(model_config.get("router_aux_loss_coef") or 0)
     keys.copy_to("router_aux_loss_coef", "model.router_aux_loss_coef")
+    drop_needless_trust(keys)
+    translate_earlier_run(keys)
 
 
 def _translate_precision(keys: KeyReader, loading: KeyReader) -> None:
-    """Set `hardware.dtype` and `train.tf32`. TRL computes in bf16 by default, as `auto` does where that runs well."""
+    """Set `hardware.dtype` and `train.tf32` if TRL would compute in fp32, which takes `bf16: false`."""
     config = keys.translation.config
     # Each is taken, whichever decides. The later ones win.
     stored = [reader.take(key) for reader in (keys, loading) for key in ("torch_dtype", "dtype")]
     weights = next(filter(None, reversed(stored)), "float32")
-    bf16 = keys.take("bf16", None, bool)
-    fp16 = keys.take("fp16", False, bool)
-    mixed = keys.take("mixed_precision")
-    if fp16 or mixed == "fp16":
-        config.hardware.dtype = "fp16"
-    elif bf16 or mixed == "bf16":
-        config.hardware.dtype = "bf16"
-    elif bf16 is False:
-        config.hardware.dtype = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}.get(str(weights), "auto")
-
-    if config.hardware.dtype == "fp32":
+    is_mixed = keys.take("bf16", True, bool) or keys.take("fp16", False, bool)
+    if weights == "float32" and not is_mixed and keys.take("mixed_precision") not in ("bf16", "fp16"):
+        config.hardware.dtype = "fp32"
         config.train.tf32 = keys.take("tf32") is True
     else:
         keys.record_not_needed("tf32", "it matters in fp32 only")
@@ -67,7 +63,8 @@ def _translate_adapter(keys: KeyReader, model_type: str | None) -> None:
     """Choose the adapter and the quantization of its base, or full fine-tuning."""
     config = keys.translation.config
     adapter = config.adapter
-    keys.record_not_needed("bnb_4bit_quant_storage", "they follow hardware.dtype")
+    for key in ("bnb_4bit_quant_storage", "bnb_4bit_compute_dtype"):
+        keys.record_not_needed(key, "they follow hardware.dtype")
     if not keys.take("use_peft", False, bool):
         adapter.name = "none"
         adapter.dropout = 0.0

@@ -52,6 +52,14 @@ def _translate_launcher(keys: KeyReader, folder: Path) -> int | None:
         if zero.take("deepspeed_config_file"):
             zero.record_lost("deepspeed_config_file", "Name that file under the key deepspeed, and convert again.")
 
+    # GPUs that share one sequence see the same rows, so these change the batch.
+    parallelism = launcher.section("parallelism_config")
+    for key in ("parallelism_config_cp_size", "parallelism_config_sp_size"):
+        if parallelism.take(key, 1, int) > 1:
+            parallelism.copy_to(key, "hardware.context_parallel")
+    why = "Each GPU has rows of its own here. Divide train.batch_size by this number."
+    parallelism.record_lost_unless("parallelism_config_tp_size", (1,), why)
+
     if keys.take("num_machines", launcher.take("num_machines", 1, int), int) > 1:
         keys.note("num_machines", "The batch is that of all of them. hardware.nodes runs on several.")
     processes: int | None = keys.take("num_processes", launcher.take("num_processes", None, int), int)

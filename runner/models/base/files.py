@@ -32,15 +32,22 @@ def same_model(first: str, second: str) -> bool:
     return first == second or (Path(first).is_dir() and Path(first).resolve() == Path(second).resolve())
 
 
+def holds_run_or_adapter(folder: Path) -> bool:
+    """True if a folder is for `init_from`, and cannot be a `model.path`."""
+    if (folder / "config.json").is_file():
+        return False
+    return (folder / "adapter_config.json").is_file() or (folder / "final").is_dir()
+
+
 def config_file(path: str, revision: str | None) -> Path:
     """Return the path of a model's config.json, downloading it for a hub model. Refuse if it cannot be had."""
     folder = Path(path)
     if folder.is_dir():
         if (folder / "config.json").is_file():
             return folder / "config.json"
-        if (folder / "adapter_config.json").is_file() or (folder / "final").is_dir():
-            fix = override("init_from", path)
-            raise Refusal(f"{path} holds a run or an adapter, not a model. To continue from it, set {fix}.")
+        if holds_run_or_adapter(folder):
+            fix = f"set {override('init_from', path)} and leave model.path out"
+            raise Refusal(f"{path} holds a run or an adapter, not a model. To continue from it, {fix}.")
         raise Refusal(f"model.path={path} has no config.json. Point it at a folder that save_pretrained wrote.")
     from huggingface_hub import hf_hub_download
 
