@@ -23,11 +23,26 @@ def rows_of(data: Any, argument: str) -> Iterable[Any]:
     raise Refusal(f"{argument} is of type {type(data).__name__}. {_fix(data, argument)}")
 
 
-def class_names_of(data: Any) -> ClassNames:
-    """Return the names of a Dataset's `ClassLabel` columns. After `with_transform`, its features describe no rows."""
-    if is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
-        return class_names_in(data.features.to_dict())
-    return {}
+def class_names_of(data: Any, argument: str) -> ClassNames:
+    """Return the names of a Dataset's `ClassLabel` columns, except those that its `with_transform` changes."""
+    if not is_instance(data, "datasets", "Dataset"):
+        return {}
+    names = class_names_in(data.features.to_dict())
+    if not names or data.format["type"] != "custom":
+        return names
+
+    # The features describe the stored rows. Their names still hold for a column that the transform passes through.
+    stored = data.with_format(None).select_columns(list(names))
+    for before, after in zip(stored, _dataset_rows(data, argument), strict=False):
+        names = {column: value for column, value in names.items() if _is_same(before[column], after.get(column))}
+        if not names:
+            break
+    return names
+
+
+def _is_same(before: Any, after: Any) -> bool:
+    """True if a transform has left a cell as it was. A class number that became true or false has changed."""
+    return type(before) is type(after) and before == after
 
 
 def _fix(data: Any, argument: str) -> str:

@@ -44,7 +44,7 @@ class Staging:
 
         file = self._folder / f"{argument}.jsonl"
         with _refusing_write_errors():
-            write_rows(rows_of(data, argument), class_names_of(data), file)
+            write_rows(rows_of(data, argument), class_names_of(data, argument), file)
         return str(file)
 
     def entries(self, given: Callables | None, role: str) -> list[str]:

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import runner
+from runner.api.inputs.rows import class_names_of
 from runner.api.inputs.staging import staging
 from runner.data.readers.stored_rows import StoredRows
 from runner.data.records import Tally
@@ -82,6 +83,16 @@ def test_a_dataset_gives_the_rows_that_it_shows():
     assert stored(transformed) == [{"prompt": "A"}, {"prompt": "C"}]
     turns = [{"role": "user", "content": "a"}, {"role": "tool", "content": "b", "name": "f"}]
     assert stored(datasets.Dataset.from_list([{"messages": turns}])) == [{"messages": turns}]
+
+
+def test_class_names_hold_for_the_columns_that_a_transform_passes_through():
+    data = datasets.Dataset.from_dict({"prompt": ["a", "b"], "label": [0, 1]})
+    data = data.cast_column("label", datasets.ClassLabel(names=["good", "bad"]))
+    kept = data.with_transform(lambda batch: batch | {"prompt": [text.upper() for text in batch["prompt"]]})
+    assert class_names_of(kept, "train_data") == {"label": ["good", "bad"]}
+    for change in (bool, lambda number: 1 - number):
+        changed = data.with_transform(lambda batch, change=change: batch | {"label": list(map(change, batch["label"]))})
+        assert class_names_of(changed, "train_data") == {}
 
 
 def test_a_large_dataset_is_not_copied_into_memory():
