@@ -120,7 +120,7 @@ def test_every_flag_in_a_table_is_in_a_verbs_help(capsys):
 
 
 def test_every_name_and_hook_exists():
-    assert {"RunConfig", "Refusal"} <= set(ever_shown("names")) <= set(runner.__all__)
+    assert {"RunConfig", "Refusal"} <= set(ever_shown("names")) <= {*runner.__all__, "__version__"}
     hooks = {hook.partition("(")[0] for hook in ever_shown("hooks")}
     assert hooks and hooks <= set(dir(runner.Plugin))
 

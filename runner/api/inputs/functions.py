@@ -108,7 +108,7 @@ class Functions:
 
     def _header(self, fingerprints: dict[str, Fingerprint], parts: dict[str, dict[str, str]]) -> Header:
         """Return the file's header, with these digests of each object's parts."""
-        digests = {}
+        digests: dict[str, dict[str, str]] = {}
         modules = {}
         # A notebook may have added to sys.path, and a worker starts without that.
         folders = [folder for folder in map(Path.resolve, map(Path, sys.path)) if is_users_file(folder)]

@@ -129,7 +129,7 @@ class Staging:
 
 def check_no_other_rows(data: DataConfig, train_data: Any, eval_data: Any) -> None:
     """Refuse rows from Python beside a config that names other rows for the same use, or says how to read a file."""
-    is_set = {
+    is_set: dict[str, dict[str, Any]] = {
         "train_data": {
             PATH_KEYS["train_data"]: data.path != DataConfig().path and not is_stored_rows(data.path),
             "data.mix": data.mix,

@@ -110,7 +110,7 @@ def _build_on_built_in_presets(experiment: dict[str, Any], sources: Sources) -> 
 
     It holds only the keys that differ from the built-in defaults, so the user's preset would change the run.
     """
-    choices = {}
+    choices: dict[str, Any] = {}
     for entry in [*read_yaml(CONF / f"{DEFAULT_PRIMARY}.yaml")["defaults"], *experiment.get("defaults", [])]:
         if isinstance(entry, dict):
             choices |= {key.removeprefix("override /"): option for key, option in entry.items()}

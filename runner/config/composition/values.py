@@ -159,7 +159,7 @@ def _delete(config: DictConfig, override: Override, defaults: RunConfig) -> None
     """Apply `~KEY` or `~KEY=VALUE`: put one of our keys back to its default, or remove an entry."""
     key = override.key_or_group
     current = raw_value(config, key)
-    default_values = {name: value for name, _, value in walk(defaults)} | {VARS: {}}
+    default_values: dict[str, Any] = {name: value for name, _, value in walk(defaults)} | {VARS: {}}
     default_values |= dict.fromkeys(HYDRA_FOLDER_KEYS, AUTO)
     if current is ABSENT and key not in default_values:
         raise Refusal(f"{override.input_line}: there is no {key} to remove. Leave the override out.")
