@@ -192,7 +192,7 @@ class Fingerprint:
     def _describe_code(self, code: CodeType) -> Any:
         """Return the signature and the instructions of code, without its name, file, line numbers or docstring."""
         bytecode: Any = dis.Bytecode(code)
-        kept: list[dis.Instruction] = []
+        kept: list[Any] = []
         places = {}  # for each offset, the index of the next instruction that is kept
         for instruction in bytecode:
             places[instruction.offset] = len(kept)
