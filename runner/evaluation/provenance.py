@@ -60,9 +60,9 @@ def merge_data_notes(notes_by_run: Mapping[str, Sequence[str] | None]) -> dict[s
         if len(names) == total:
             lines[note] = note
         elif len(names) == 1:
-            lines[note] = f"{note} That is for {names[0]}."
+            lines[note] = f"{note} This applies to {names[0]}."
         else:
-            lines[note] = f"{note} That is for {len(names)} of {total} runs, such as {names[0]}."
+            lines[note] = f"{note} This applies to {len(names)} of {total} runs, such as {names[0]}."
     return lines
 
 

@@ -110,8 +110,11 @@ def _preload() -> None:
     import torch
     from peft import LoraConfig, inject_adapter_in_model
 
+    from runner.models.adapters.stored import import_gptqmodel_quietly
+
     # For its first adapter, peft imports every quantization library that is installed. On a GPU, they start CUDA.
     if not torch.cuda.is_available():
+        import_gptqmodel_quietly()
         inject_adapter_in_model(LoraConfig(r=1, target_modules=["0"]), torch.nn.Sequential(torch.nn.Linear(1, 1)))
 
 

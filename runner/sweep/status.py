@@ -140,7 +140,7 @@ class LiveTable:
 
         summary = f"{sum(job.has_ended for job in jobs)} of {len(jobs)} jobs are done"
         if left := seconds_left(jobs, self.at_a_time):
-            summary += f", and about {format_duration(left)} of training is left"
+            summary += f", and about {format_duration(left)} of training is left, plus loading and scoring"
         summary += "."
         if self._live is None:
             log.info("%s", summary)
@@ -269,7 +269,7 @@ def _summarize(jobs: Sequence[Progress], left: float | None, has_ended: bool, fo
     if left is None or not all(job.steps for job in jobs if not job.has_ended):
         summary += " The time left is not known yet."
     else:
-        summary += f" About {format_duration(left)} of training is left."
+        summary += f" About {format_duration(left)} of training is left, plus loading and scoring."
     if not folder_is_locked and not any(job.state == "running" for job in jobs):
         summary += " Nothing is training now: unless the jobs wait in a queue, repeat the command to go on."
     return summary

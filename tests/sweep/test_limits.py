@@ -107,10 +107,10 @@ def test_a_note_of_some_runs_says_which():
     notes = {"a": ["All.", "Two."], "b": ["All.", "Two."], "c": ["All.", "One."], "failed": None}
     assert list(merge_data_notes(notes).values()) == [
         "All.",
-        "Two. That is for 2 of 3 runs, such as a.",
-        "One. That is for c.",
+        "Two. This applies to 2 of 3 runs, such as a.",
+        "One. This applies to c.",
     ]
-    assert merge_data_notes({"a": ["One."], "nothing to note": []}) == {"One.": "One. That is for a."}
+    assert merge_data_notes({"a": ["One."], "nothing to note": []}) == {"One.": "One. This applies to a."}
 
 
 @pytest.mark.full

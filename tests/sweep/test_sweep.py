@@ -38,6 +38,7 @@ def test_a_failed_job_stops_no_other_and_repeating_resumes_it(tiny, tmp_path, ca
     output = "".join(capfd.readouterr())
     assert output.count("the planned crash") == 2  # when it happens, and in the comparison
     assert "Traceback" not in output
+    assert "INFO:root:" not in simpo.log_file.read_text()  # importing gptqmodel makes every library's notes appear
     assert "rl_method-dpo" in (tmp_path / "report.html").read_text()
     untouched = snapshot(simpo.path)
 
