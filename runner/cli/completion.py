@@ -186,7 +186,7 @@ def _override_choices(parser: Parser, arguments: list[str], word: str) -> list[s
     sources = _sources(parser, arguments)
     key, equals, value = bare.partition("=")
     presets = None
-    if key.startswith(("rl_method.", f"{VARS}.")):  # only these keys depend on the presets, which take a moment
+    if key.startswith(("rl_method.", "hydra.", f"{VARS}.")):  # only these depend on the presets, which take a moment
         presets = _chosen_presets(parser, arguments)
     keys = _keys(presets)
 
@@ -212,23 +212,25 @@ def _chosen_presets(parser: Parser, arguments: list[str]) -> DictConfig | None:
     with suppress(Refusal):
         options, _ = parser.parse_known_intermixed_args(arguments)
         # Of a swept group, the first preset stands for all.
-        words = [word.partition(",")[0] for word in options.overrides if word.lstrip("+").partition("=")[0] in GROUPS]
+        chosen = [word for word in options.overrides if word.lstrip("+").partition("=")[0] in LISTED_GROUPS]
+        words = [word.partition(",")[0] for word in chosen]
         words += filter(is_config_file, set(options.overrides) - set(words))
         overrides = with_config_file([*source_overrides(options), *words])
-        selections = [override for override in normalized(overrides) if override.key_or_group in GROUPS]
+        selections = [override for override in normalized(overrides) if override.key_or_group in LISTED_GROUPS]
         return compose_presets(selections, sources_of(overrides))
     return None
 
 
 def _keys(presets: DictConfig | None) -> dict[str, Any]:
-    """Return each key that a user may set, with its field. A key under `vars` has none."""
+    """Return each key that a user may set, with its field. A key under `vars` or `hydra` has none."""
     config = RunConfig()
     keys: dict[str, Any] = {}
     if presets is not None:
         config.rl_method = METHODS.get(str(raw_value(presets, "rl_method.name")), type(config.rl_method))()
-        own = raw_value(presets, VARS)
-        if isinstance(own, dict):
-            keys = dict.fromkeys(f"{VARS}.{name}" for name in own)
+        for section in (VARS, "hydra.launcher", "hydra.sweeper"):
+            entries = raw_value(presets, section)
+            if isinstance(entries, dict):
+                keys |= dict.fromkeys(f"{section}.{name}" for name in entries if name != "_target_")
     for key, field, value in walk(config):
         is_set_for_the_user = key.startswith("compat") or key.removesuffix(".name") in GROUPS
         if not is_set_for_the_user and not dataclasses.is_dataclass(value):

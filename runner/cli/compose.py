@@ -15,7 +15,7 @@ from runner.config.composition.compose import GROUPS, compose, note, parse
 from runner.config.composition.experiments import is_stored_config, register_file
 from runner.config.composition.session import compose_presets, sources_of
 from runner.config.composition.sources import DEFAULT_PRIMARY, PRIMARY_KEY, SOURCE_KEYS, VARS, read_sources
-from runner.config.composition.values import is_selection, normalized
+from runner.config.composition.values import is_selection, normalized, unread_hydra_keys
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.core.overrides import quoted
@@ -27,12 +27,20 @@ __all__ = [
     "compose",
     "is_config_file",
     "note_unread_input",
+    "note_unused_hydra_settings",
     "single_run_config",
     "with_config_file",
     "with_quoted_paths",
 ]
 
 READ_BY_A_SINGLE_RUN = ("hydra.run.dir", "hydra.job.name", *SOURCE_KEYS)
+READ_BY_A_SWEEP = ("hydra.launcher", "hydra/launcher", "hydra.sweep", "hydra/sweeper", "hydra.mode")  # as prefixes
+# These ask for what a single run does anyway. Users of Hydra type some of them out of habit.
+ALREADY_THE_CASE = (
+    *("hydra.mode=run", "hydra.job.chdir=false", "hydra.output_subdir=null"),
+    *("hydra/launcher=basic", "hydra/sweeper=basic", "hydra.sweep.dir=auto", "hydra.sweep.subdir=auto"),
+    *(f"hydra/{logs}_logging={option}" for logs in ("job", "hydra") for option in ("none", "disabled")),
+)
 PATH_KEYS = ("model.path", "data.path", "data.eval_path", "init_from", "output_dir", "cache_dir", "hydra.sweep.dir")
 SPLIT_KEYS = ("data.split", "data.eval_split")  # which may hold a slice, as in train[:2%]
 
@@ -104,11 +112,22 @@ def _is_misread(text: str) -> bool:
 
 
 def asks_for_multirun(overrides: Sequence[str]) -> bool:
-    """True if the primary config or the experiment sets `hydra.mode: MULTIRUN`, which stands for -m."""
+    """True if an override, the primary config or the experiment sets `hydra.mode` to MULTIRUN, which stands for -m."""
+    for override in reversed(parse(overrides)):
+        if override.key_or_group == "hydra.mode":
+            return override.value() == RunMode.MULTIRUN.name
+    settings = _hydra_section_of_files(overrides)
+    return settings is not None and settings.mode == RunMode.MULTIRUN
+
+
+def _hydra_section_of_files(overrides: Sequence[str]) -> DictConfig | None:
+    """Return the `hydra` section as a primary config or an experiment leaves it, or None without such a file."""
     if not any(text.lstrip("+").startswith(("experiment=", PRIMARY_KEY)) for text in overrides):
-        return False
+        return None
     presets = _presets_of_first_job(overrides)
-    return presets is not None and OmegaConf.select(presets, "hydra.mode") == RunMode.MULTIRUN
+    if presets is None:
+        return None
+    return presets.hydra
 
 
 def note_unread_input(overrides: Sequence[str]) -> None:
@@ -145,6 +164,22 @@ def single_run_config(overrides: Sequence[str]) -> RunConfig:
     """Compose and return the config of one run. Refuse Hydra keys that only a sweep reads."""
     for text in overrides:
         key = text.lstrip("+~").partition("=")[0]
-        if key.startswith(("hydra.", "hydra/")) and key not in READ_BY_A_SINGLE_RUN:
+        if key in READ_BY_A_SINGLE_RUN or text.lstrip("+").lower() in ALREADY_THE_CASE:
+            continue
+        if key.startswith(READ_BY_A_SWEEP):
             raise Refusal(f"{key} has no effect on a single run. Add -m for a sweep or for SLURM, or remove it.")
+        if key.startswith(("hydra.", "hydra/")):
+            raise Refusal(f"{key} has no effect, because jobs train outside Hydra. Remove it.")
     return compose(overrides)
+
+
+def note_unused_hydra_settings(overrides: Sequence[str]) -> None:
+    """Say which of the settings in a file's `hydra` section a single run does not follow."""
+    settings = _hydra_section_of_files(overrides)
+    if settings is None:
+        return
+    launcher = settings.runtime.choices.get("hydra/launcher")
+    if launcher not in (None, "basic"):
+        note(f"hydra/launcher={launcher} is used only with -m. Without -m, the run trains on this machine.")
+    for key in unread_hydra_keys(settings):
+        note(f"{key} has no effect, because jobs train outside Hydra.")

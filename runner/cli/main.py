@@ -66,7 +66,7 @@ def _run(arguments: list[str]) -> int:
             inspection.show_info(options.overrides, options.info)
         else:
             is_race = getattr(options, "race", False)  # `plan race`, which takes no -m
-            if "multirun" in options and not (options.multirun or is_race):
+            if "multirun" in options and not (options.multirun or options.run or is_race):
                 options.multirun = asks_for_multirun(options.overrides)
             return VERBS[verb].run(options) or 0
     return 0

@@ -26,6 +26,9 @@ _BEFORE_KEY = (
 )
 # Such a name with its value. The first group is all that comes before the value.
 KEY = re.compile(rf"""((?:{"|".join(_BEFORE_KEY)})\\?['"]?)(?!--)(?:{_QUOTED}|[^\s'",\]}}]+)""", re.IGNORECASE)
+# In shell code, a secret is in a variable such as GITLAB_TOKEN, or is the argument of a login.
+SECRET_VARIABLE = re.compile(r"\b(?:[A-Z0-9]+_)*(?:TOKEN|KEY|SECRET|PASS|PASSWORD|PAT)")
+_SHELL_SECRET = re.compile(rf"""({SECRET_VARIABLE.pattern}=|\bwandb login (?:--\S+ )*)("[^"]*"|'[^']*'|\S+)""")
 _URL = re.compile(r"(?<![\w+])[\w+]+://\S+")
 _URL_AS_PATH = re.compile(r"\b(https?:/)(?=[^/\s])")  # what pathlib makes of a URL given in the place of a folder
 
@@ -75,6 +78,11 @@ def without_credentials(text: str) -> str:
     """Return the text with API keys and passwords hidden, and without each URL's login and private query."""
     text = _URL_AS_PATH.sub(r"\1/", text)
     return without_keys(_URL.sub(_redact_url_in_sentence, text))
+
+
+def without_shell_secrets(code: str) -> str:
+    """Return shell code without its credentials, and with the values of variables such as GITLAB_TOKEN hidden."""
+    return _SHELL_SECRET.sub(r"\1(hidden)", without_credentials(code))
 
 
 def _redact_url_in_sentence(match: re.Match[str]) -> str:

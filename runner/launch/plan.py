@@ -195,9 +195,8 @@ def _show_steps_and_time(resolution: Resolution) -> None:
     if isinstance(method, OnlineMethod):
         tokens += ", plus the sampled completions"
         time_caveat = ", with completions at full length and without the time to sample them"
-    log.info(
-        "Steps: %s, of %d rows each. Epochs: %.3g. Tokens: %s.", f"{steps:,}", config.train.batch_size, epochs, tokens
-    )
+    rows = min(config.train.batch_size, data.train_rows)  # a step does not reach into the next epoch
+    log.info("Steps: %s, of %d rows each. Epochs: %.3g. Tokens: %s.", f"{steps:,}", rows, epochs, tokens)
     if resolution.memory is None:
         return
 

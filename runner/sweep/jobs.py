@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.check.paths import resolve_paths
 from runner.check.validate import findings, problems, validate
 from runner.config.composition.compose import AUTO, compose, compose_unresolved, parse
+from runner.config.composition.values import unread_hydra_keys
 from runner.config.rule import Facts
 from runner.config.schema import RunConfig
 from runner.config.sections.train import RaceConfig
@@ -252,10 +253,8 @@ def hydra_settings(overrides: Sequence[str]) -> DictConfig:
     launcher = settings.runtime.choices["hydra/launcher"]
     if not settings.launcher["_target_"].endswith((".BasicLauncher", ".SlurmLauncher")):
         raise Refusal(f"hydra/launcher={launcher} is not supported. Leave it out, or use hydra/launcher={SLURM}.")
-    unread = {"callbacks": settings.callbacks, "job.env_set": settings.job.env_set, "job.chdir": settings.job.chdir}
-    for key, value in unread.items():
-        if value:
-            raise Refusal(f"hydra.{key} has no effect, because jobs train outside Hydra. Remove it.")
+    if unread := unread_hydra_keys(settings):
+        raise Refusal(f"{unread[0]} has no effect, because jobs train outside Hydra. Remove it.")
     return settings
 
 

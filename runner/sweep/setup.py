@@ -32,7 +32,15 @@ from runner.sweep.checking import JobChecker
 from runner.sweep.executor import Executor, SweepJob
 from runner.sweep.folders import JobFolders, check_sweep_folder
 from runner.sweep.grid import MAX_JOBS, Grid, check_job_count, count_combinations, expand
-from runner.sweep.jobs import ComposedJob, JobFactory, check_all, hydra_settings, sweep_folder, uses_slurm
+from runner.sweep.jobs import (
+    ComposedJob,
+    JobFactory,
+    check_all,
+    hydra_settings,
+    named_sweep_folder,
+    sweep_folder,
+    uses_slurm,
+)
 from runner.sweep.local import LocalExecutor
 from runner.sweep.slots import SlotPool
 from runner.sweep.stored_reading import stored_reading_overrides
@@ -152,6 +160,12 @@ def prepare_sweep(
         )
     settings = hydra_settings(composed[0].overrides)
     folder = sweep_folder(settings, first.output_dir)
+    if named_sweep_folder(settings, None) is None and len({job.config.output_dir for job in composed}) > 1:
+        log.warning(
+            "The jobs differ in output_dir, but a sweep has one folder, and takes the first job's: %s. "
+            "To choose another, set hydra.sweep.dir.",
+            folder,
+        )
     check_sweep_folder(folder, searching=searching, racing=racing)
     factory = JobFactory(grid, folder, settings, may_span_nodes=planning and not racing)
     jobs = _make_jobs(factory, composed)

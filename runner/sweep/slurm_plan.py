@@ -1,11 +1,10 @@
 """Prints what a sweep or a race would send to SLURM: each submission's request in words, and its batch script."""
 
 import logging
-import re
 from collections.abc import Sequence
 
 from runner.core.errors import counted
-from runner.core.redaction import without_credentials
+from runner.core.redaction import without_shell_secrets
 from runner.launch.slurm_request import SlurmRequest
 from runner.sweep.executor import SweepJob
 from runner.sweep.setup import Sweep
@@ -14,10 +13,6 @@ from runner.sweep.slurm import ClusterExecutor, batch_script
 log = logging.getLogger(__name__)
 
 CLUSTER_DEFAULT = "the cluster's default"
-# The lines of hydra.launcher.setup are shell code, in which a secret goes by any name, or is the argument of a login.
-SHELL_SECRET = re.compile(
-    r"""(\b(?:[A-Z0-9]+_)*(?:TOKEN|KEY|SECRET|PASS|PASSWORD|PAT)=|\bwandb login (?:--\S+ )*)("[^"]*"|'[^']*'|\S+)"""
-)
 
 
 def show_submissions(sweep: Sweep, jobs: Sequence[SweepJob]) -> None:
@@ -52,7 +47,7 @@ def _show_submission(jobs: Sequence[SweepJob]) -> None:
         log.info("  %-16s %s", name, value)
 
     script = batch_script(jobs)
-    shown = SHELL_SECRET.sub(r"\1(hidden)", without_credentials(script))
+    shown = without_shell_secrets(script)
     if shown == script:
         log.info("Batch script:\n%s", shown)
     else:

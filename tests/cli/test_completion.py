@@ -26,6 +26,7 @@ from runner.cli.completion import candidates
         ("espalier rl_method.g", []),
         ("espalier hardware.strategy=f", ["hardware.strategy=fsdp"]),
         ("espalier hydra/launcher=submitit_s", ["hydra/launcher=submitit_slurm"]),
+        ("espalier -m hydra/launcher=submitit_slurm hydra.launcher.par", ["hydra.launcher.partition="]),
         ("espalier +experiment=gr", ["+experiment=grpo-demo"]),
         ("espalier -cd conf hardware=l", ["hardware=lab"]),
         ("espalier -cp conf -cn ", ["mine"]),

@@ -118,7 +118,7 @@ def test_plan_expands_a_grid_as_the_sweep_does(tiny, capsys):
     assert (status, out.count("The run is valid"), out.count("left out engine.micro_batch=2")) == (0, 2, 1)
 
 
-@pytest.mark.parametrize("override", ["hydra/launcher=submitit_slurm", "hydra.sweep.dir=x", "hydra.mode=MULTIRUN"])
+@pytest.mark.parametrize("override", ["hydra/launcher=submitit_slurm", "hydra.sweep.dir=x"])
 def test_a_sweeps_key_is_refused_for_a_single_run(capsys, override):
     status, _, error = command(capsys, override)
     assert status == 2 and "Add -m" in error

@@ -103,6 +103,8 @@ def test_no_credential_is_printed(capsys, flags):
     words = (
         *("+vars.login=hush1", "data.path=https://ann:${vars.login}@a.example/x.jsonl", "+vars.api_key=hush2"),
         *("rollout.server_args=[--api-key,hush3]", "data.eval_path='https://a.example/y.jsonl?sig=hush4'"),
+        *("hydra/launcher=submitit_slurm", "hydra.launcher.setup=['export LAB_TOKEN=hush5','wandb login hush6']"),
+        *("+hydra.job.env_set.LAB_KEY=hush7", "+vars.LAB_TOKEN=hush8"),
     )
     out = printed(capsys, *words, *flags.split())
     assert "a.example/y.jsonl" in out and "hush" not in out

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 import runner
+from runner.cli.compose import asks_for_multirun, single_run_config
 from runner.config.storage import to_yaml
 from runner.core.errors import Refusal
 from runner.runs.folder import RunFolder
@@ -111,6 +112,40 @@ def test_a_primary_config_has_groups_a_search_path_and_hydra_keys_of_its_own(con
     assert runner.compose("-cn conf/mine").output_dir == "/home/home"
     assert runner.compose("-cn conf/mine paths=lab").output_dir == "/lab/lab"
     assert runner.compose("-cn conf/mine ~hydra.run.dir").output_dir is None
+
+
+def test_hydras_ways_to_name_the_run_folder_work(conf):
+    conf("own", "output_dir: from-file\n")
+    assert runner.compose("-cn conf/own hydra.run.dir=given").output_dir == "given"
+    assert runner.compose("-cn conf/own hydra.run.dir=given output_dir=both").output_dir == "both"
+    conf("alias", "hydra: {run: {dir: '${output_dir}'}}\n")
+    assert runner.compose("-cn conf/alias").output_dir is None
+    conf("runtime", "output_dir: ${hydra:runtime.output_dir}/model\n")
+    assert runner.compose("-cn conf/runtime hydra.run.dir=given").output_dir == "given/model"
+    assert re.fullmatch(r"outputs/[\d-]+/[\d-]+/model", runner.compose("-cn conf/runtime").output_dir)
+
+
+@pytest.mark.parametrize("key", ["hydra/launcher", "hydra.sweeper", "hydra.run", "hydra.sweep"])
+def test_the_advice_on_deleting_a_part_of_hydras_section_works(key):
+    advice = refusal(f"~{key}").partition("write ")[2]
+    assert advice and single_run_config(advice.split()) == runner.compose()
+
+
+def test_a_method_is_not_renamed():
+    assert refusal("rl_method.name=kto").endswith("Write rl_method=kto")
+
+
+def test_hydra_mode_on_the_command_line_wins_over_the_file(conf):
+    file = conf("mine", "hydra: {mode: MULTIRUN}\n")
+    assert asks_for_multirun(["hydra.mode=MULTIRUN"]) and asks_for_multirun([f"hydra.job.config_name={file}"])
+    assert not asks_for_multirun([f"hydra.job.config_name={file}", "hydra.mode=RUN"])
+
+
+def test_a_single_run_says_what_it_ignores_of_hydras_section(conf, capsys):
+    conf("mine", "defaults: [override hydra/launcher: submitit_slurm]\nhydra: {job: {env_set: {A: b}}}\n")
+    error = command(capsys, "-cn", "conf/mine", "hydra.job.chdir=False", "train.lr=-1")[2]
+    assert "used only with -m" in error and "hydra.job.env_set has no effect" in error and "[out-of-range]" in error
+    assert "outside Hydra. Remove it." in command(capsys, "hydra.job.chdir=true")[2]
 
 
 def test_a_sweep_takes_presets_axes_and_its_launcher_from_the_users_files(conf, tmp_path):

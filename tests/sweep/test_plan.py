@@ -76,7 +76,7 @@ def test_each_submission_is_shown_without_slurm_and_nothing_is_left_behind(tiny,
         (["-m", SLURM, "hardware=auto"], "leaves open what to ask SLURM for"),
         (["-m", SLURM, "hardware=1xa100", "hydra.launcher.gpus_per_node=4"], "contradicts"),
         (["-m", "race.rates=3"], "read by races only"),
-        ([SLURM], "Add -m"),
+        (["hydra.sweep.dir=elsewhere"], "Add -m"),
         (["race", "rl_method=dpo", "train.lr=1e-4", "data.eval_fraction=0"], "needs held-out rows"),
         (["race", "rl_method=dpo", "train.lr=1e-4", "hardware.nodes=2"], "cannot span 2 nodes"),
     ],
@@ -87,6 +87,18 @@ def test_a_plan_is_refused_in_the_words_of_the_command_itself(tiny, tmp_path, ca
     status, _, error = command(capsys, "plan", *words)
     assert status == 2 and message in error
     assert command(capsys, *words)[2] == error
+
+
+def test_one_job_on_slurm_is_planned_without_m_and_its_step_has_no_more_rows_than_the_data(tiny, capsys):
+    status, out, error = command(capsys, "plan", *tiny.overrides(SLURM, "hardware=1xa100", "train.batch_size=1000"))
+    (script,) = planned_scripts(out)
+    assert status == 0 and "#SBATCH --gpus-per-node=1" in script and "write -m in place of plan" in error
+    assert f"of {len(tiny.pairs.read_text().splitlines())} rows each" in out
+
+
+def test_a_sweep_says_which_folder_it_takes_if_its_jobs_differ_in_output_dir(tiny, tmp_path, capsys):
+    words = tiny.overrides("train.seed=1,2", f"output_dir='{tmp_path}/${{train.seed}}'")
+    assert f"takes the first job's: {tmp_path}/1." in "".join(command(capsys, "plan", "-m", *words)[1:])
 
 
 def test_a_race_on_slurm_shows_its_rates_its_gpu_hours_and_its_first_round(tiny, tmp_path, capsys):

@@ -2,8 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 
-from runner.cli.compose import single_run_config
+from runner.cli.compose import note_unused_hydra_settings, single_run_config
 from runner.cli.flags import add_overrides
+from runner.config.composition.compose import note
 from runner.core.errors import Refusal
 
 USAGE = "plan [race] KEY=VALUE"
@@ -21,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(race=False)  # true if the word `race` comes before the overrides
     parser.epilog = (
         "`plan race KEY=VALUE ...` shows a race's jobs, rounds and cost. With hydra/launcher=submitit_slurm, "
-        "`plan -m` and `plan race` also print the batch scripts. Nothing is trained or submitted."
+        "`plan` and `plan race` also print the batch scripts. Nothing is trained or submitted."
     )
 
 
@@ -29,15 +30,20 @@ def run(options: Namespace) -> None:
     """Print the plan of one run, of a sweep or of a race."""
     if options.race and options.multirun:
         raise Refusal("A race takes lists such as rl_method=dpo,kto without -m. Remove -m.")
+    names_slurm = any(text.lstrip("+") == "hydra/launcher=submitit_slurm" for text in options.overrides)
     if options.race:
         from runner.sweep.race.plan import plan_race
 
         plan_race(options.overrides, every_key=options.all)
-    elif options.multirun:
+    elif options.multirun or names_slurm:
         from runner.sweep.plan import plan_sweep
 
         plan_sweep(options.overrides, every_key=options.all)
+        if not options.multirun:
+            note("To submit this, write -m in place of plan. Hydra uses a launcher only with -m, even for one job.")
     else:
         from runner.launch.plan import plan
 
-        plan(single_run_config(options.overrides), every_key=options.all)
+        config = single_run_config(options.overrides)
+        note_unused_hydra_settings(options.overrides)
+        plan(config, every_key=options.all)

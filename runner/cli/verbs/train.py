@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from runner.cli.compose import single_run_config
+from runner.cli.compose import note_unused_hydra_settings, single_run_config
 from runner.cli.flags import add_overrides
 
 USAGE = "KEY=VALUE ..."
@@ -24,6 +24,7 @@ def run(options: Namespace) -> int | None:
 
         return sweep(options.overrides)
     config = single_run_config(options.overrides)
+    note_unused_hydra_settings(options.overrides)
     from runner.launch import run as launcher
 
     launcher.run(config)

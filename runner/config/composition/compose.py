@@ -64,6 +64,8 @@ __all__ = [
     "shown_notes",
 ]
 
+HYDRA_RUN_FOLDER = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"  # that of a plain Hydra app
+
 # The notes that this command has printed. A sweep composes many times, and says each thing once.
 shown_notes: set[str] = set()
 
@@ -124,6 +126,7 @@ def compose_unresolved(overrides: Sequence[str], *, with_hydra: bool = False) ->
     if config is None:
         config = _apply_with_hydra(parsed, presets, sources, methods)
     _check_sections(config)
+    _fill_in_hydra_output_dir(config)
     reset_keys_of_replaced_paths(config, presets, values, sources)
     reset_overruled_keys(config, presets, {override.key_or_group for override in values if not override.is_delete()})
     return Composition(config, presets, lines(selections), sources, methods)
@@ -185,8 +188,18 @@ def resolving(config: DictConfig) -> Iterator[None]:
 
 
 def _names_run_folder(config: DictConfig) -> bool:
-    """True if a file or an override has set `hydra.run.dir`, which stands for `output_dir`."""
-    return OmegaConf.is_interpolation(config.hydra.run, "dir") or config.hydra.run.dir != AUTO
+    """True if a file or an override has set `hydra.run.dir`, which stands for `output_dir`, to a folder of its own."""
+    written: Any = OmegaConf.to_container(config.hydra.run)
+    return written["dir"] not in (AUTO, "${output_dir}")
+
+
+def _fill_in_hydra_output_dir(config: DictConfig) -> None:
+    """Give `hydra.runtime.output_dir` a value if the config refers to it. Hydra sets it only as it starts a job."""
+    if "hydra" not in config or "runtime.output_dir}" not in str(config):
+        return
+    config.hydra.runtime.output_dir = HYDRA_RUN_FOLDER
+    if _names_run_folder(config):
+        config.hydra.runtime.output_dir = "${hydra.run.dir}"
 
 
 def _check_sections(config: DictConfig) -> None:

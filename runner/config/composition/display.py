@@ -12,6 +12,7 @@ from runner.config.composition.experiments import escape_interpolations
 from runner.config.composition.sources import VARS
 from runner.config.credentials import without_secrets
 from runner.config.storage import serialize_config
+from runner.core.redaction import SECRET_VARIABLE, without_shell_secrets
 
 HIDDEN = "(hidden)"
 _INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{")
@@ -46,14 +47,26 @@ def hydra_section(composition: Composition, *, resolve: bool) -> dict[str, Any]:
             OmegaConf.set_readonly(config.hydra, False)
             OmegaConf.resolve(config.hydra)
     section = without_secrets(OmegaConf.to_container(config.hydra, enum_to_str=True))
-    return _hide_values(section, _secret_vars(composition))
+    return _hide_values(_hide_shell_secrets(section), _secret_vars(composition))
+
+
+def _hide_shell_secrets(value: Any) -> Any:
+    """Return a copy of the `hydra` section without the secrets in its environment variables and its shell code."""
+    if isinstance(value, dict):
+        shown = {key: _hide_shell_secrets(item) for key, item in value.items()}
+        return shown | {key: HIDDEN for key in value if SECRET_VARIABLE.fullmatch(str(key))}
+    if isinstance(value, list):
+        return [_hide_shell_secrets(item) for item in value]
+    if isinstance(value, str):
+        return without_shell_secrets(value)
+    return value
 
 
 def _secret_vars(composition: Composition) -> list[str]:
-    """Return the values under `vars` that end up in a credential, whatever their keys are called."""
+    """Return the values under `vars` that end up in a credential, or whose keys are named like GITLAB_TOKEN."""
     stored = serialize_config(composition.to_run_config())
     own = resolve_interpolations(composition.config, [VARS])
-    secrets = []
+    secrets = [str(value) for key, value in own[VARS].items() if value and SECRET_VARIABLE.fullmatch(str(key))]
     for value, public in zip(_leaves([stored, own]), _leaves(without_secrets([stored, own])), strict=True):
         if value != public:
             texts = (str(part) for part in _leaves(own))

@@ -14,7 +14,7 @@ from omegaconf import MISSING, DictConfig
 
 from runner.config.composition.parsing import parse
 from runner.config.composition.session import compose_presets
-from runner.config.composition.sources import Sources
+from runner.config.composition.sources import AUTO, Sources
 from runner.config.composition.values import raw_value
 from runner.config.schema import RunConfig
 from runner.config.sections.compat import DATA_KEYS
@@ -81,7 +81,8 @@ def reset_overruled_keys(config: DictConfig, presets: DictConfig, given: set[str
     """Reset in `config` the preset values that conflict with the keys `given` on the command line.
 
     A preset's GPU name, memory and dtypes do not hold for another GPU. Its `train.batch_tokens` yields to a given
-    `train.batch_size`. How a stored run read its files does not apply to other data.
+    `train.batch_size`, and its `output_dir` to a given `hydra.run.dir`. How a stored run read its files does not apply
+    to other data.
     """
     names_gpus = raw_value(config, "hardware.gpu") and raw_value(presets, "hardware.gpu")
     if names_gpus and _is_replaced("hardware.gpu", presets, config):
@@ -90,6 +91,11 @@ def reset_overruled_keys(config: DictConfig, presets: DictConfig, given: set[str
                 config.hardware[name] = getattr(RunConfig().hardware, name)
     if "train.batch_size" in given and "train.batch_tokens" not in given:
         config.train.batch_tokens = None
+    if "hydra.run.dir" in given and "output_dir" not in given:
+        folder = str(raw_value(config, "hydra.run.dir"))
+        refers_to_the_other = "${output_dir}" in folder or "${hydra" in str(raw_value(config, "output_dir"))
+        if folder != AUTO and not refers_to_the_other:
+            config.output_dir = None
     if _is_replaced("data.path", presets, config) or "data.mix" in given:
         for name in DATA_KEYS:
             if f"compat.{name}" not in given:

@@ -25,6 +25,13 @@ from runner.methods.base import Method
 LISTED_GROUPS = (*GROUPS, "hydra/launcher", "hydra/sweeper")
 ABSENT = object()
 
+# The parts of the `hydra` section that cannot be deleted, each with the override that restores its default.
+_HYDRA_DEFAULTS = {
+    **dict.fromkeys(("hydra.launcher", "hydra/launcher"), "hydra/launcher=basic"),
+    **dict.fromkeys(("hydra.sweeper", "hydra/sweeper"), "hydra/sweeper=basic"),
+    "hydra.run": f"hydra.run.dir={AUTO}",
+    "hydra.sweep": f"hydra.sweep.dir={AUTO} hydra.sweep.subdir={AUTO}",
+}
 _MAPPING_KEYS = [key for key, _, value in walk(RunConfig()) if isinstance(value, dict)]
 _MAPPING_PREFIXES = tuple(f"{key}{separator}" for key in _MAPPING_KEYS for separator in ".=")
 
@@ -57,6 +64,11 @@ def is_hydra_value(override: Override) -> bool:
     return override.key_or_group.startswith("hydra.")
 
 
+def unread_hydra_keys(settings: DictConfig) -> list[str]:
+    """Return the keys that are set in a `hydra` section, and that only a job started by Hydra itself would follow."""
+    return [f"hydra.{key}" for key in ("callbacks", "job.env_set", "job.chdir") if OmegaConf.select(settings, key)]
+
+
 def with_add_as_set(override: Override) -> Override:
     """Return `+KEY=VALUE` as `++KEY=VALUE`, which Hydra also takes for a key that has a value."""
     if override.is_add():
@@ -80,10 +92,12 @@ def raw_value(config: DictConfig, key: str) -> Any:
 
 
 def check_has_every_group(parsed: Sequence[Override]) -> None:
-    """Refuse an override that leaves a group without a preset, or that deletes the name of its section."""
+    """Refuse an override that leaves a group without a preset, or deletes its name or a part that Hydra needs."""
     for override in parsed:
         key = override.key_or_group
         group = key.removesuffix(".name")
+        if override.is_delete() and key in _HYDRA_DEFAULTS:
+            raise Refusal(f"{override.input_line}: Hydra needs {key}. For the default, write {_HYDRA_DEFAULTS[key]}")
         if key in (*SECTIONS, "rl_method"):
             is_refused = override.is_delete() or not isinstance(override.value(), str)
         else:
@@ -118,6 +132,9 @@ def check_keys(values: Sequence[Override], presets: DictConfig, methods: Methods
     messages = []
     for override in values:
         key = override.key_or_group
+        if key == "rl_method.name" and override.value() != defaults.rl_method.name:
+            # It would get the keys and the defaults of the method that the preset has chosen.
+            raise Refusal(f"A method is chosen as a preset. Write {suggested('rl_method', override.value())}")
         if key in (*known, VARS) or key.startswith(unchecked_prefixes):
             continue
         message = unknown_key_message(key, defaults.rl_method.name, list(known), methods)
