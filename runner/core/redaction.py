@@ -28,7 +28,9 @@ _BEFORE_KEY = (
 KEY = re.compile(rf"""((?:{"|".join(_BEFORE_KEY)})\\?['"]?)(?!--)(?:{_QUOTED}|[^\s'",\]}}]+)""", re.IGNORECASE)
 # In shell code, a secret is in a variable such as GITLAB_TOKEN, or is the argument of a login.
 SECRET_VARIABLE = re.compile(r"\b(?:[A-Z0-9]+_)*(?:TOKEN|KEY|SECRET|PASS|PASSWORD|PAT)")
-_SHELL_SECRET = re.compile(rf"""({SECRET_VARIABLE.pattern}=|\bwandb login (?:--\S+ )*)("[^"]*"|'[^']*'|\S+)""")
+# A bare word ends at a quote that closes an item of a list, because the code may stand in an override.
+_SHELL_WORD = r"""\\?"[^"]*"|\\?'[^']*'|(?:(?!['"][,\]])\S)+"""
+_SHELL_SECRET = re.compile(rf"({SECRET_VARIABLE.pattern}=|\bwandb login (?:--\S+ )*)(?:{_SHELL_WORD})")
 _URL = re.compile(r"(?<![\w+])[\w+]+://\S+")
 _URL_AS_PATH = re.compile(r"\b(https?:/)(?=[^/\s])")  # what pathlib makes of a URL given in the place of a folder
 

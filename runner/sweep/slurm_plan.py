@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from runner.core.errors import counted
 from runner.core.redaction import without_shell_secrets
+from runner.launch.plan import rough_duration, training_seconds
 from runner.launch.slurm_request import SlurmRequest
 from runner.sweep.executor import SweepJob
 from runner.sweep.setup import Sweep
@@ -27,6 +29,9 @@ def show_submissions(sweep: Sweep, jobs: Sequence[SweepJob]) -> None:
         for job in array:
             log.info("  * %s", job.label)
         _show_submission(array)
+        for job in array:
+            if job.config.train.pause_at is None:  # in a round of a race, a job trains only a part of its steps
+                _warn_if_time_runs_out(job, training_seconds(sweep.checker.resolution(job)))
     log.info("Nothing was submitted.")
 
 
@@ -54,12 +59,33 @@ def _show_submission(jobs: Sequence[SweepJob]) -> None:
         log.info("Batch script, with its credentials hidden:\n%s", shown)
 
 
+def _warn_if_time_runs_out(job: SweepJob, seconds: float | None) -> None:
+    """Warn if the estimated time of a job's whole training is more than its time limit and requeues allow."""
+    request = job.request
+    assert isinstance(request, SlurmRequest)
+    minutes = _sbatch_options(request)["time"]
+    if not seconds or not minutes or not isinstance(minutes, int):
+        return
+    allowed = 60 * minutes * (1 + request.max_timeouts)
+    if seconds > allowed:
+        log.warning(
+            "%s needs roughly %s in all, and its time limit and requeues allow %s. Raise hydra.launcher.timeout_min, "
+            "or repeat the command to go on when the job has stopped.",
+            job.label,
+            rough_duration(seconds),
+            rough_duration(allowed),
+        )
+
+
+def _sbatch_options(request: SlurmRequest) -> dict[str, Any]:
+    """Return a request's options. As in the script, an additional parameter replaces the launcher's of that name."""
+    additional = request.parameters["additional_parameters"]
+    return request.parameters | {name.replace("-", "_"): value for name, value in additional.items()}
+
+
 def _describe_request(request: SlurmRequest, job_count: int) -> dict[str, object]:
     """Return a request's main figures by name, for a submission of so many jobs."""
-    # As in the script, an additional parameter replaces the launcher's own of the same name.
-    additional = request.parameters["additional_parameters"]
-    options = request.parameters | {name.replace("-", "_"): value for name, value in additional.items()}
-
+    options = _sbatch_options(request)
     described: dict[str, object] = {"partition": options.get("partition", CLUSTER_DEFAULT)}
     described |= {name: options[name] for name in ("account", "qos", "constraint") if name in options}
     described["nodes"] = options["nodes"]

@@ -96,6 +96,15 @@ def test_one_job_on_slurm_is_planned_without_m_and_its_step_has_no_more_rows_tha
     assert f"of {len(tiny.pairs.read_text().splitlines())} rows each" in out
 
 
+def test_a_job_that_would_outlast_its_time_limit_and_requeues_is_pointed_out(tiny, capsys):
+    limits = ["hydra.launcher.timeout_min=10", "hydra.launcher.max_num_timeout=2"]
+    words = tiny.overrides(SLURM, "hardware=1xa100", "train.max_steps=2,1000000", *limits)
+    printed = "".join(command(capsys, "plan", "-m", *words)[1:])
+    assert re.findall(r"(\S+) needs roughly .* requeues allow (\d+) min", printed) == [
+        ("train.max_steps=1000000", "30")
+    ]
+
+
 def test_a_sweep_says_which_folder_it_takes_if_its_jobs_differ_in_output_dir(tiny, tmp_path, capsys):
     words = tiny.overrides("train.seed=1,2", f"output_dir='{tmp_path}/${{train.seed}}'")
     assert f"takes the first job's: {tmp_path}/1." in "".join(command(capsys, "plan", "-m", *words)[1:])

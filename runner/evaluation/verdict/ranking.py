@@ -311,7 +311,10 @@ def _comparability_notes(group: RunGroup, across_prompts: bool) -> list[str]:
     if any(count != shared_rows for count in scored_rows):
         notes.append(f"The runs had different evaluation data. Only the {shared_rows} rows held out by all are used.")
     if held_out_rows > max(scored_rows):
-        notes.append(f"Only part of the {held_out_rows} held-out rows is scored. --rows {held_out_rows} scores all.")
+        notes.append(
+            f"Only part of the {held_out_rows} held-out rows is scored. "
+            f"With compare, --rows {held_out_rows} scores all."
+        )
     if len({repr(scores.grader) for scores in group.scores if scores.grader}) > 1:
         first = group.entries[0].name
         notes.append(f"The runs had different training rows. The answer score is fitted to those of {first}.")
