@@ -271,7 +271,7 @@ def _choose_image_texts(prompter: Prompter, model: Any) -> tuple[list[CheckedTex
                 with suppress(RowError):
                     texts += _tokenize_with_images(prompter, model, example.prompt, next(iter(example.answers), None))
     if texts:
-        return texts, f"{len(texts)} of the run's with images"
+        return texts, f"{len(texts)} of the run's rows with images"
 
     with tempfile.TemporaryDirectory() as folder:
         picture = draw_picture(Path(folder))

@@ -99,7 +99,7 @@ def test_the_card_asks_about_a_picture_and_gets_the_trained_models_answer(tiny, 
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0, msg=folder.name)
         text = (folder / "README.md").read_text()
         assert str(tmp_path) not in text and "picture-" not in text and not list(folder.glob("*.png"))
-        assert ("2 of the run's with images" in text) == (folder != run.final)
+        assert ("2 of the run's rows with images" in text) == (folder != run.final)
 
 
 @pytest.mark.full
@@ -173,7 +173,7 @@ def test_llama_cpp_is_told_the_processors_sizes_with_and_without_a_limit(tiny, n
 def test_gemma_4_12b_trains_on_images_and_is_exported(tiny, tmp_path, overrides):
     run = train(tiny, tmp_path, "gemma4", f"model.path={other_vlm(tiny, 'gemma4_unified')}", SFT, *overrides)
     runner.export(run.path, tmp_path / "merged")
-    assert "2 of the run's with images" in (tmp_path / "merged" / "README.md").read_text()
+    assert "2 of the run's rows with images" in (tmp_path / "merged" / "README.md").read_text()
     saved = ProcessorFiles(str(tmp_path / "merged")).image_settings()
     assert saved["image_processor_type"] == "Gemma4UnifiedImageProcessor"
 

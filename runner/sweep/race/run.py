@@ -290,4 +290,4 @@ def _print_round(record: RaceRecord, lanes: Sequence[Lane]) -> None:
         if lane.stopped:
             outcome = f"stops: {lane.stopped}"
         table.append([lane.method, lane.label, value, gain, format_forgetting(lane.forgetting), outcome])
-    print_table(f"After round {record.round}, on the choosing prompts", table, left=(0, 1, 5))
+    print_table(f"After round {record.round}, on a part of the held-out prompts", table, left=(0, 1, 5))
