@@ -212,7 +212,8 @@ def _compare_with_start(first: Finalist, by: str, *, is_barred: bool) -> list[st
     gain = leader.reporting(measure).minus(start.reporting[measure])
     if not gain.differs_from_zero and beats_start(leader, measure):
         sentences.append(
-            f"By its answers, {first.name} has probably gained, but the reporting prompts alone do not confirm it."
+            f"By its answers, {first.name} has probably gained, "
+            "but the prompts that were not used to choose it do not confirm that."
         )
     else:
         above = "scores above" if is_barred else "is better than"
@@ -306,7 +307,7 @@ def _list_caveats(finalists: Sequence[Finalist], tried: Sequence[Entry], gaining
     caveats += _unequal_steps_caveats(contestants, best_runs)
     if len(contestants) > 1 and all(len(contestant.models) == 1 for contestant in contestants):
         caveats.append(
-            "Each setting has one seed, so no winner can be named. train.seed=1,2,3 would measure a seed's luck."
+            "Each setting has one seed, so no winner can be named. train.seed=1,2,3 would show how much seeds differ."
         )
     return caveats
 

@@ -28,7 +28,10 @@ def describe_evidence(
     """
     sentences = [_describe_measure(by, runs[0], measurer, task)]
     if longer_wins is not None:
-        sentence = f'"The longer answer wins" would score {longer_wins.value:.0%} accuracy on the held-out rows.'
+        sentence = (
+            f'"The longer answer wins" would score {longer_wins.value:.0%} accuracy on the held-out rows, '
+            "with length counted in tokens."
+        )
         if abs(longer_wins.value - 0.5) >= MIN_LENGTH_BIAS:
             sentence += " Length tells their answers apart, so a high accuracy may be no more than that."
         sentences.append(sentence)

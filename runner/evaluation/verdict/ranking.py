@@ -321,5 +321,8 @@ def _comparability_notes(group: RunGroup, across_prompts: bool) -> list[str]:
     if len({scores.vocabulary for scores in group.scores}) > 1:
         notes.append("The models have different tokenizers: log-likelihood and drift per token are not comparable.")
     if across_prompts:
-        notes.append("Few prompts have a pair, so each desirable answer meets every undesirable one (an AUC).")
+        notes.append(
+            "Few prompts have both a good and a bad answer, so accuracy compares each good answer with the bad "
+            "answers to all prompts (an AUC)."
+        )
     return notes
