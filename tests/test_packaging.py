@@ -94,6 +94,12 @@ def test_a_checkout_installs_an_extra_from_its_own_folder():
     assert sys.executable in words and words[-2:] == ["--editable", f"{ROOT}[gguf]"]
 
 
+def test_setuptools_still_imports_after_a_command_was_made():
+    """The compilers of torch and DeepSpeed import it, and looking for pip's module would make that fail."""
+    code = "from runner.core.installation import extra_command; extra_command('gguf'); import setuptools"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
 def test_a_program_of_this_environment_is_found_without_activating_it(monkeypatch):
     monkeypatch.setenv("PATH", os.defpath)
     assert Path(installation.find_program("torchrun")).parent == Path(sys.executable).parent

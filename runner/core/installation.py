@@ -5,7 +5,6 @@ import shutil
 import sys
 import sysconfig
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 
 DISTRIBUTION = "espalier-runner"
@@ -41,18 +40,18 @@ def install_command(*arguments: str) -> str:
 
     The interpreter is named because the `pip` on the user's PATH may belong to another environment.
     """
-    if _installer() == "uv":
+    if _installer_of(DISTRIBUTION) == "uv":
         words = ["uv", "pip", "install", "--python", sys.executable]
-    elif find_spec("pip"):
+    elif _installer_of("pip"):  # not find_spec, after which setuptools can no longer be imported
         words = [sys.executable, "-m", "pip", "install"]
     else:
         words = ["pip", "--python", sys.executable, "install"]
     return shlex.join([*words, *arguments])
 
 
-def _installer() -> str:
-    """Return the name of the tool that installed Espalier, or an empty string if it runs from a bare checkout."""
+def _installer_of(distribution: str) -> str:
+    """Return the name of the tool that installed a package, or an empty string if it is not installed."""
     try:
-        return (metadata.distribution(DISTRIBUTION).read_text("INSTALLER") or "").strip()
+        return (metadata.distribution(distribution).read_text("INSTALLER") or "").strip()
     except metadata.PackageNotFoundError:
         return ""
