@@ -1,6 +1,16 @@
 """Writes and reads checkpoints: tensors by name in safetensors files, and a JSON index. Nothing is pickled.
 
 A tensor is whole, or cut along its first dimension into one piece for each process that wrote the checkpoint.
+
+    checkpoints/step-100/
+      checkpoint.json              format version, step, checksums, and a rollout that has updates left
+      state-*.safetensors          whole tensors: weights/NAME, optimizer/NAME/KEY, loss_scale/KEY
+      shard-RANK-*.safetensors     under FSDP, one process's rows of each tensor
+      stream.json                  the position and the buffered rows of a stream, if the data is streamed
+
+Under `ddp` the first process writes the checkpoint. Under ZeRO the processes gather each tensor and take turns to
+write. Under FSDP each process writes its own rows. The learning rate, the data order, dropout and sampling follow from
+`train.seed` and the step, so they need no stored state.
 """
 
 import json

@@ -2,6 +2,10 @@
 
 The split asks whether two prompts are related, and errs towards yes. A duplicate may be deleted, so this errs towards
 no. In return it sees the answers too: if they are the same, a changed word in the prompt probably changed nothing.
+
+A typo or an added or missing word costs 1, and a replaced word costs 2. The prompt and each answer may cost 2, plus 1
+for every ten words, up to 6 for a prompt and 100 for an answer. A word may be replaced in an answer of at least 12
+words, and in a prompt that has at least 20 words or whose answers have at least four.
 """
 
 import re

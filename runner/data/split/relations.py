@@ -12,6 +12,8 @@ text that opens no chat.
 Rows that share an image are related too, unless it is common. An image is common if more than 32 different sets of
 images have it, and more sets than 2% of the prompts, with the same allowance for small files. It is also common if more
 than half of all prompts have it, and at least 80% of those with images.
+
+A question of 8 to 15 words is related to one with a replaced word only if the data has at most three such versions.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,9 @@
-"""Decides which tokens get their own rows trained, and where those rows start."""
+"""Decides which tokens get their own rows trained, and where those rows start.
+
+Tokens that never occurred in pretraining end up with nearly identical rows. So a token counts as unlearned if its row
+is within `UNLEARNED_DISTANCE` of another. An instruct model relies on its own control tokens, so those are trained
+only if the data uses them and they are within `UNTOUCHED_DISTANCE`.
+"""
 
 import logging
 import re
