@@ -1,4 +1,8 @@
-"""Estimates a run's FLOPs and the rate at which its devices do them. Their ratio is good to a factor of about two."""
+"""Estimates a run's FLOPs and the rate at which its devices do them. Their ratio is good to a factor of about two.
+
+A GPU is taken to reach 35% of its peak 16-bit rate, and a CPU 60% of its measured matmul rate. step_time.py adds the
+time of the kernel launches.
+"""
 
 import time
 

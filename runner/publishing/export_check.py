@@ -3,6 +3,9 @@
 The yardstick is the model that training started from: an export preserves the training if it is much nearer to the
 trained model than the start is. All three compute in fp32, so that only their weights differ. They are loaded one
 after another on the CPU, and only their logits on a few rows are kept.
+
+An 8-bit base model does not round its inputs here. If a model in fp32 would take more than half of the memory, it is
+converted one block at a time.
 """
 
 import gc

@@ -1,6 +1,10 @@
 """Records what the starting model writes outside the run's task.
 
 Forgetting is measured on such a record, and prevented by training on one.
+
+The prompts are the user's, or the built-in ones for a chat model. Otherwise the start samples documents, and each
+counts from its first token that the task never uses. A prompt's text decides whether it is for measuring or for
+training, so none serves both. A record is made once, and kept in the cache.
 """
 
 from collections.abc import Collection, Sequence

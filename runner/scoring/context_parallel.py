@@ -2,6 +2,8 @@
 
 Outside attention a process holds all heads of its share of the tokens. Inside, it holds its share of the heads for
 all tokens, and so attends as it would alone.
+
+Heads and length are padded if the number of processes does not divide them, and key-value heads are repeated.
 """
 
 import math

@@ -5,6 +5,13 @@ which a network filesystem could not be trusted with, and a torn or damaged reco
 
 The files are `reference-v1/IDENTITY/*.logps`. A record has 24 bytes: a 128-bit hash of the sequence, its log-prob in
 fp32, and a CRC-32. A value that was computed in another pack agrees with a new one up to rounding.
+
+A value is reused only if all of these are the same:
+
+- the contents of the model's weights, config and code, any starting adapter, and any plugins that change the model;
+- the device type, dtype and quantization, and the versions of transformers and bitsandbytes;
+- the sequence's tokens, which of them are scored, and any RoPE frequencies that depend on its length;
+- the contents of its images, and the processor's settings.
 """
 
 import logging

@@ -1,4 +1,19 @@
-"""Tasks for a tiny model. Each gives pairs to train on, and a checker of true quality that a race never sees."""
+"""Tasks for a tiny model. Each gives pairs to train on, and a checker of true quality that a race never sees.
+
+In scripts/study_race.py, the start is a Llama with two layers of width 64, pretrained on several small skills. SFT,
+DPO, SimPO and KTO race at five rates from 0.00003 to 0.003. Each job fully fine-tunes it for 25 steps (50 for KTO) on
+800 pairs, with 160 more held out. Each seed has its own start, rows and order. True quality is measured on 1,000
+prompts, and the second skill is reversing letters.
+
+    task           the chosen and the rejected answer                           true quality
+    one-answer     a sorted list, and the same with two digits swapped          lists sorted right
+    many-answers   the better and the worse of two random lists                 words on topic
+    length-habit   equally often right, with filler on 95% of the chosen ones   right answers
+    style-habit    equally often right, with different first words              lists sorted right
+    no-signal      two random orders                                            lists sorted right
+
+In many-answers, a third of each chosen list is off topic, so a good run makes the chosen list less likely.
+"""
 
 import random
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""What each of TRL's trainers can do, and which one runs a method. Imports no TRL, so that the rules stay quick."""
+"""What each of TRL's trainers can do, and which one runs a method. Imports no TRL, so that the rules stay quick.
+
+Each window of a pretraining row is one padded sequence. DPO's `rpo_alpha` and label smoothing are expressed exactly as
+weights of TRL's losses. In KTO, a prompt's mismatched completion comes from the previous row of the step.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields

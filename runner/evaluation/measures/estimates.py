@@ -1,4 +1,8 @@
-"""Defines the measures that runs are compared by, and estimates each under many resamplings of the held-out prompts."""
+"""Defines the measures that runs are compared by, and estimates each under many resamplings of the held-out prompts.
+
+Related prompts, such as the turns of one chat, are drawn together. All models are measured on the same resamplings, so
+the gap between two of them is a paired difference.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence

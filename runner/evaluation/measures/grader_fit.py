@@ -1,4 +1,15 @@
-"""Fits a `Grader` to a sample of the training rows. That takes seconds on a CPU, and no language model."""
+"""Fits a `Grader` to a sample of the training rows. That takes seconds on a CPU, and no language model.
+
+The reward model reads an answer's words, its word pairs, and their relation to the prompt's words. It is fitted with a
+length term that is then dropped, so that it pays nothing for length. Of a list of answers, it is fitted to the best
+and the worst.
+
+The preference has a weight of 50% if chosen and rejected answers have nothing in common. The more they overlap, the
+more the prompt decides the answer, and the weight falls towards `MIN_PREFERENCE_WEIGHT`.
+
+The match counts sequences of one to four words. It ignores the words that mark an answer as chosen or rejected
+whatever the prompt is. With images it ignores none, because any word may come from an image.
+"""
 
 import math
 from collections import Counter

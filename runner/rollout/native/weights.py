@@ -1,4 +1,8 @@
-"""Does once for a batch what a layer would do at each token: cast, dequantize, and add its adapter."""
+"""Does once for a batch what a layer would do at each token: cast, dequantize, and add its adapter.
+
+LoRA is merged only in fp32. The copies are made only if they fit in a third of the free memory, and never for sharded
+weights or DoRA.
+"""
 
 from collections.abc import Iterator
 from functools import cache

@@ -2,6 +2,8 @@
 
 vLLM accepts factors for a layer that it has no LoRA on, or knows by another name, and samples without them. A new
 adapter changes nothing, so comparing log-probs before training would not show that.
+
+So a random adapter is tried on each kind of layer that the run trains, and the server's answers must change.
 """
 
 import logging

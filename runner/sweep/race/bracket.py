@@ -2,6 +2,23 @@
 
 A setting is one combination of overrides, with all its seeds. A ladder is the settings that differ only in their
 learning rate. A cut follows each round but the last, and stops the settings that have fallen behind.
+
+After a round, a job answers one held-out prompt for every five rows trained so far, and at least 12. Forgetting is
+measured on half as many prompts, and on at least 12.
+
+A method gets the next higher rate if its highest is at least tied with its best. It gets the next lower rate if its
+lowest is its best, and has either gained or been flagged. The new job catches up within the round. After round 2, a
+rate that only forgot too much is tried again with `retain.weight` only if it could lead the race.
+
+Early scores can mislead, so there are three exceptions to the cuts:
+
+- In a preference method, a high rate leads early even if it ends badly. So the rate below a method's best goes on
+  however far behind it is.
+- In SFT, a high rate trails until the schedule has decayed. So if SFT is one of the best two methods, its highest rate
+  that is likely to end unflagged returns for the last round.
+- Settings that are close behind the leader also join the last round.
+
+The last two apply only while the race costs less than half of the full grid.
 """
 
 from collections.abc import Sequence
