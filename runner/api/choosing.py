@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from runner.api.caller import restoring_process
-from runner.api.callers_hydra import without_callers_hydra
 from runner.api.inputs.staging import Callables, staging, stored_entries
 from runner.api.overrides import Overrides, read_overrides
 from runner.api.results import ComparisonResult, comparison_result
@@ -14,7 +13,6 @@ from runner.core.rankings import DEFAULT_ROWS
 from runner.evaluation.options import DEFAULT_ANSWERS
 
 
-@without_callers_hydra()
 def multirun(
     overrides: Overrides,
     *,
@@ -40,7 +38,6 @@ def multirun(
         return comparison_result(outcome.comparison, outcome.rows(), outcome.sweep.folder, outcome.notes)
 
 
-@without_callers_hydra()
 def race(
     overrides: Overrides,
     *,

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.api.callers_hydra import without_callers_hydra
 from runner.cli.compose import command_overrides
 from runner.cli.main import read_arguments
 from runner.config.composition import compose as composition
@@ -18,7 +17,6 @@ Overrides = str | Path | Sequence[str | Path] | Mapping[str, Any]
 CONFIG_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn")
 
 
-@without_callers_hydra()
 def compose(overrides: Overrides = ()) -> RunConfig:
     """Return the config that a command line with these words would train. You can change it before you run it."""
     return composition.compose(read_overrides(overrides, "train", sweeps=False))

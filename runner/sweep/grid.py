@@ -52,9 +52,13 @@ class Grid:
         return [[axis[index % len(axis)] for axis in axes] for index in range(longest)]
 
     def label(self, overrides: Sequence[str]) -> str:
-        """Return how messages name a job: by its swept overrides, without credentials."""
+        """Return how messages name a job: by its swept overrides, if it has any."""
+        return self.swept_text(overrides) or "The run"
+
+    def swept_text(self, overrides: Sequence[str]) -> str:
+        """Return those of the overrides that are swept, on one line and without credentials."""
         words = [without_secrets(str(override.input_line)).lstrip("+") for override in self._parse_swept(overrides)]
-        return " ".join(words) or "The run"
+        return " ".join(words)
 
     def folder_name(self, overrides: Sequence[str]) -> str:
         """Return the name of a job's folder, which ends in a hash if its values had to be simplified.

@@ -8,12 +8,12 @@ from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins as HydraPlugins
 from hydra.errors import MissingConfigException
 from omegaconf import DictConfig
 
+from runner.config.composition.callers_hydra import without_callers_hydra
 from runner.config.composition.hydra_errors import explain_error
 from runner.config.composition.parsing import lines, parse
 from runner.config.composition.primary import BUILT_IN_SETTINGS, built_in_primary, with_own_search_path
@@ -68,17 +68,13 @@ def _register_plugins() -> None:
 def using_sources(sources: Sources) -> Iterator[None]:
     """Let the block start a Hydra that reads these sources. A Hydra that the caller has started is set aside."""
     _register_plugins()
-    register_schemas()  # each time, because a Hydra app that calls us may use the same names
-    started = GlobalHydra.instance().hydra
-    GlobalHydra.instance().clear()
     token = active_sources.set(sources)
     try:
-        yield
+        with without_callers_hydra():
+            register_schemas()  # each time, because a Hydra app that calls us may use the same names
+            yield
     finally:
         active_sources.reset(token)
-        GlobalHydra.instance().clear()
-        if started is not None:
-            GlobalHydra.instance().initialize(started)
 
 
 @contextmanager

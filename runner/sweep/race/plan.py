@@ -90,7 +90,7 @@ def _show_jobs(race: Race, seconds: dict[Ladder, float | None]) -> None:
 def _describe_setting(race: Race, setting: Setting, seconds: float | None) -> tuple[str, ...]:
     """Return a setting's method, other swept keys, state, steps, peak memory and time. What is not known is empty."""
     job = setting.jobs[0]
-    other_keys = race.sweep.factory.grid.label(without_keys(job.overrides, METHOD, RATE, SEED)).replace("The run", "")
+    other_keys = race.sweep.factory.grid.swept_text(without_keys(job.overrides, METHOD, RATE, SEED))
     if job in race.state.retries:
         other_keys = f"{other_keys} {RETAIN_WEIGHT}={job.config.retain.weight}".strip()
 

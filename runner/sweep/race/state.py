@@ -164,7 +164,7 @@ class RaceState:
         entered = []
         for overrides, group in groups.items():
             config = group[0].config
-            label = self._factory.grid.label(without_keys(overrides, METHOD)).replace("The run", "")
+            label = self._factory.grid.swept_text(without_keys(overrides, METHOD))
             folders = [self._relative_folder(job) for job in group]
             entered.append(Setting(group, Lane(config.rl_method.name, label, folders, config.learning_rate)))
         self.settings += entered

@@ -1,4 +1,4 @@
-"""Lets a program that is itself a Hydra app call the API."""
+"""Lets a program that is itself a Hydra app compose our configs."""
 
 import copy
 from collections.abc import Iterator
