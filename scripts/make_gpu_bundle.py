@@ -17,7 +17,7 @@ LIMIT_MIB = 60
 # What the image lacks, or has in a release that is too old. constraints.txt gives the versions.
 SOURCE_PACKAGES = ["antlr4-python3-runtime"]  # published without a wheel
 WHEEL_PACKAGES = """
-    accelerate annotated-types backports.zstd bitsandbytes chardet datasets dill et-xmlfile httpcore2 httpx2
+    accelerate annotated-types backports.zstd bitsandbytes chardet cloudpickle datasets dill et-xmlfile httpcore2 httpx2
     huggingface-hub hydra-core hydra-submitit-launcher kernels multiprocess omegaconf openpyxl peft pydantic
     pydantic-core rapidfuzz submitit tomlkit transformers trl truststore typing-extensions typing-inspection
 """.split()  # noqa: SIM905
