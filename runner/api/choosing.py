@@ -1,8 +1,8 @@
 """Chooses among runs from Python: trains a sweep or a race, or compares runs that exist."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.api.caller import restoring_process
 from runner.api.inputs.staging import Callables, staging, stored_entries
@@ -11,6 +11,9 @@ from runner.api.results import ComparisonResult, comparison_result
 from runner.core.errors import Refusal, excerpt
 from runner.core.rankings import DEFAULT_ROWS
 from runner.evaluation.options import DEFAULT_ANSWERS
+
+if TYPE_CHECKING:
+    from runner.sweep.outcome import SweepOutcome
 
 
 def multirun(
@@ -27,15 +30,11 @@ def multirun(
     trains only what is missing. The keywords are those of `run`.
     """
     words = read_overrides(overrides, "train", sweeps=True)
-    from runner.api.inputs.sweeps import with_inputs
     from runner.sweep.run import run_sweep
 
-    with restoring_process(), staging() as staged:
-        words = with_inputs(
-            words, staged, train_data=train_data, eval_data=eval_data, rewards=rewards, tools=tools, racing=False
-        )
-        outcome = run_sweep(words)
-        return comparison_result(outcome.comparison, outcome.rows(), outcome.sweep.folder, outcome.notes)
+    return _train_jobs(
+        run_sweep, words, train_data=train_data, eval_data=eval_data, rewards=rewards, tools=tools, racing=False
+    )
 
 
 def race(
@@ -52,14 +51,19 @@ def race(
     The keywords are those of `run`. If the methods do not sample, `rewards` score the jobs' answers.
     """
     words = read_overrides(overrides, "race", sweeps=True)
-    from runner.api.inputs.sweeps import with_inputs
     from runner.sweep.race.run import run_race
 
+    return _train_jobs(
+        run_race, words, train_data=train_data, eval_data=eval_data, rewards=rewards, tools=tools, racing=True
+    )
+
+
+def _train_jobs(train: Callable[[list[str]], "SweepOutcome"], words: list[str], **inputs: Any) -> ComparisonResult:
+    """Train a sweep or a race on the caller's rows and functions. `inputs` are the keywords of `with_inputs`."""
+    from runner.api.inputs.sweeps import with_inputs
+
     with restoring_process(), staging() as staged:
-        words = with_inputs(
-            words, staged, train_data=train_data, eval_data=eval_data, rewards=rewards, tools=tools, racing=True
-        )
-        outcome = run_race(words)
+        outcome = train(with_inputs(words, staged, **inputs))
         return comparison_result(outcome.comparison, outcome.rows(), outcome.sweep.folder, outcome.notes)
 
 
